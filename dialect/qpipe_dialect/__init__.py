@@ -1,0 +1,1 @@
+"""The `qpipe` dialect: its ops and attributes, their meaning in NumPy, and the weight store."""

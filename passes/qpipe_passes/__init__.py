@@ -1,0 +1,1 @@
+"""Passes over the `qpipe` dialect: IR in, IR out."""
