@@ -1,0 +1,98 @@
+"""Output files that are written whole or not at all, and never over an input."""
+
+import os
+import secrets
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from qpipe_dialect.errors import Error
+
+StrPath = str | os.PathLike[str]
+
+
+def check_output(path: StrPath, protect: Iterable[StrPath] = ()) -> None:
+    """Refuse, before any long work, a path that cannot be written or that is one of the inputs in `protect`."""
+    path = Path(path)
+    try:
+        if path.is_dir():
+            raise Error(f"Cannot write {path}: it is a folder. Give a file name.")
+        if path.exists() and not path.is_file():
+            raise Error(f"Cannot write {path}: it is not a regular file. Give another name.")
+        folder = _destination(path).parent
+        if not folder.is_dir():
+            raise Error(f"Cannot write {path}: the folder {folder} does not exist. Create it, or give another path.")
+        if not os.access(folder, os.W_OK | os.X_OK):
+            raise Error(f"Cannot write {path}: no permission to write in {folder}. Give another path.")
+        for source in protect:
+            if path.exists() and os.path.exists(source) and path.samefile(source):
+                raise Error(f"Cannot write {path}: it would overwrite the input {source}. Give another name.")
+    except OSError as error:
+        raise Error(f"Cannot write {path}: {error.strerror}. Give another path.") from error
+
+
+@contextmanager
+def writing(*paths: StrPath, protect: Iterable[StrPath] = ()) -> Iterator[list[Path]]:
+    """Yield an empty temporary file beside each of `paths`, and move them all into place if the block succeeds."""
+    protect = list(protect)
+    for path in paths:
+        check_output(path, protect)
+    targets = [_destination(path) for path in paths]
+    if len(set(targets)) < len(targets):
+        raise Error(f"Cannot write {' and '.join(map(str, paths))}: they are one file. Give each its own name.")
+    temporaries = [_beside(target) for target in targets]
+    try:
+        for temporary in temporaries:
+            temporary.touch(exist_ok=False)
+        mode = temporaries[0].stat().st_mode if temporaries else 0
+        yield list(temporaries)
+        for temporary in temporaries:
+            # Some writers replace the file with a private one of their own.
+            if temporary.stat().st_mode != mode:
+                temporary.chmod(mode)
+        _move_all(temporaries, targets)
+    except OSError as error:
+        names = {str(temporary): str(path) for temporary, path in zip(temporaries, paths, strict=True)}
+        named = [str(name) for name in (error.filename, error.filename2) if name is not None]
+        ours = [names[name] for name in named if name in names]
+        culprit = " and ".join(ours or names.values())
+        other = f" ({named[0]})" if named and not ours else ""
+        raise Error(
+            f"Cannot write {culprit}: {error.strerror or error}{other}. Check the free space and the permissions."
+        ) from error
+    finally:
+        for temporary in temporaries:
+            with suppress(OSError):
+                temporary.unlink()
+
+
+def _destination(path: StrPath) -> Path:
+    """Links are written through, as `open` would."""
+    return Path(os.path.realpath(path))
+
+
+def _beside(target: Path) -> Path:
+    # The suffix stays, since writers such as np.savez and onnx.save go by it.
+    return target.with_name(f".partial-{secrets.token_hex(6)}{target.suffix}")
+
+
+def _move_all(sources: list[Path], targets: list[Path]) -> None:
+    """Rename each source to its target. If that is cut short, put the earlier files back."""
+    if len(targets) == 1:
+        os.replace(sources[0], targets[0])
+        return
+    backups = {target: _beside(target) for target in targets if target.exists()}
+    try:
+        for source, target in zip(sources, targets, strict=True):
+            if target in backups:
+                os.replace(target, backups[target])
+            os.replace(source, target)
+    except BaseException:
+        for target in targets:
+            if target not in backups:
+                target.unlink(missing_ok=True)
+            elif backups[target].exists():
+                os.replace(backups[target], target)
+        raise
+    for backup in backups.values():
+        backup.unlink()
