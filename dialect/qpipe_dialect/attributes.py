@@ -1,0 +1,94 @@
+"""The `qpipe` dialect's attributes, and conversion between attributes and Python values."""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+from torch_mlir import ir
+from torch_mlir.dialects import ext
+
+from qpipe_dialect.errors import Error
+from qpipe_dialect.records import Quantization, Step, Window
+
+
+class Qpipe(ext.Dialect, name="qpipe"):  # type: ignore[call-arg]
+    pass
+
+
+class QuantizationAttr(Qpipe.Attribute, name="quant"):  # type: ignore[call-arg]
+    dtype: ir.StringAttr
+    scale: ir.FloatAttr
+    zero_point: ir.IntegerAttr
+
+
+class StepAttr(Qpipe.Attribute, name="step"):  # type: ignore[call-arg]
+    kind: ir.StringAttr
+    numbers: ir.ArrayAttr
+    quantization: Any  # a #qpipe.quant, or unit
+
+
+class WindowAttr(Qpipe.Attribute, name="window"):  # type: ignore[call-arg]
+    sizes: ir.ArrayAttr
+    strides: ir.ArrayAttr
+    dilations: ir.ArrayAttr
+    before: ir.ArrayAttr
+    after: ir.ArrayAttr
+
+
+_RECORDS: dict[type, Any] = {Quantization: QuantizationAttr, Step: StepAttr, Window: WindowAttr}
+
+
+def to_attribute(value: Any, *, signed: bool = False) -> ir.Attribute:
+    """The attribute for a Python value. ONNX ops need `signed` integers."""
+    if isinstance(value, ir.Attribute):
+        return value
+    if value is None:
+        return ir.UnitAttr.get()
+    if isinstance(value, bool):
+        return ir.BoolAttr.get(value)
+    if isinstance(value, int | np.integer):
+        return ir.IntegerAttr.get(ir.IntegerType.get_signed(64) if signed else ir.IntegerType.get_signless(64), value)
+    if isinstance(value, float | np.floating):
+        return ir.FloatAttr.get_f32(float(value))
+    if isinstance(value, str | bytes):
+        return ir.StringAttr.get(value)
+    if isinstance(value, np.ndarray):
+        element = ir.IntegerType.get_signless(1) if value.dtype == np.bool_ else None
+        return ir.DenseElementsAttr.get(np.array(value, order="C"), signless=False, type=element, shape=value.shape)
+    if isinstance(value, Mapping):
+        return ir.DictAttr.get({key: to_attribute(item, signed=signed) for key, item in value.items()})
+    if type(value) in _RECORDS:
+        return _RECORDS[type(value)].get(*(to_attribute(getattr(value, field.name)) for field in fields(value)))
+    return ir.ArrayAttr.get([to_attribute(item, signed=signed) for item in value])
+
+
+def from_attribute(attribute: ir.Attribute) -> Any:
+    """The Python value of an attribute. Arrays become tuples, so that values can be hashed."""
+    attribute = attribute.maybe_downcast()
+    if isinstance(attribute, ir.BoolAttr | ir.IntegerAttr | ir.FloatAttr | ir.StringAttr):
+        return attribute.value
+    if isinstance(attribute, ir.UnitAttr):
+        return None
+    if isinstance(attribute, ir.ArrayAttr):
+        return tuple(from_attribute(item) for item in attribute)
+    if isinstance(attribute, ir.DictAttr):
+        return {entry.name: from_attribute(entry.attr) for entry in attribute}
+    if isinstance(attribute, ir.DenseElementsAttr):
+        return np.array(attribute).reshape(attribute.type.shape)
+    for record, kind in _RECORDS.items():
+        if isinstance(attribute, kind):
+            return record(*map(from_attribute, attribute.params))
+    raise Error(f"the attribute {str(attribute)[:80]} cannot be read")
+
+
+def read(op: ir.OpView, name: str, default: Any = None) -> Any:
+    return from_attribute(op.attributes[name]) if name in op.attributes else default
+
+
+def write(op: ir.OpView, name: str, value: Any) -> None:
+    """Sets an attribute, or removes it when `value` is None."""
+    if value is not None:
+        op.attributes[name] = to_attribute(value)
+    elif name in op.attributes:
+        del op.attributes[name]

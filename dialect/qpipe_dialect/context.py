@@ -1,0 +1,32 @@
+"""The MLIR context that all models share."""
+
+import functools
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch_mlir import ir
+from torch_mlir.dialects import torch
+
+from qpipe_dialect import ops
+
+_LOCK = threading.RLock()
+
+
+@functools.cache
+def _context() -> ir.Context:
+    context = ir.Context()
+    context.enable_multithreading(False)  # verifiers are Python, and other threads would wait for the GIL for ever
+    context.allow_unregistered_dialects = True  # lowering emits IREE's own ops, which these bindings lack
+    with context, ir.Location.unknown():
+        torch.register_dialect(context)
+        context.load_all_available_dialects()
+        ops.Qpipe.load()
+    return context
+
+
+@contextmanager
+def ir_context() -> Iterator[ir.Context]:
+    """Enters the context, one thread at a time. All work on IR happens inside it. Also a decorator."""
+    with _LOCK, _context() as context, ir.Location.unknown():
+        yield context

@@ -1,0 +1,169 @@
+"""What each op means, in NumPy."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from torch_mlir import ir
+
+from qpipe_dialect import ops
+from qpipe_dialect.attributes import read
+from qpipe_dialect.blocks import spread
+from qpipe_dialect.packing import unpack
+from qpipe_dialect.records import BINARY_STEPS, Quantization, Step, Window
+from qpipe_dialect.store import WeightStore
+from qpipe_dialect.tensors import dtype_of, static_shape
+
+Lookup = Callable[[ir.Value], np.ndarray]
+
+
+def quantize(values: np.ndarray, quantization: Quantization) -> np.ndarray:
+    low, high = quantization.limits
+    with np.errstate(over="ignore"):
+        codes = np.rint(values * np.float32(quantization.reciprocal)) + quantization.zero_point
+    return np.fmin(np.fmax(codes, low), high).astype(quantization.dtype)  # NaN takes the lowest code
+
+
+def dequantize(codes: np.ndarray, quantization: Quantization) -> np.ndarray:
+    return (codes.astype(np.float32) - quantization.zero_point) * np.float32(quantization.scale)
+
+
+def affine_dequantize(
+    codes: np.ndarray, scale: np.ndarray, zero_point: np.ndarray | None, block: Sequence[int]
+) -> np.ndarray:
+    values = codes.astype(np.float32)
+    if zero_point is not None:
+        values -= spread(zero_point, codes.shape, block)
+    values *= spread(scale, codes.shape, block)
+    return values
+
+
+def _sigmoid(x: np.ndarray) -> np.ndarray:
+    return np.exp(-np.logaddexp(0, -x))
+
+
+_UNARY: dict[str, Callable[..., np.ndarray]] = {
+    "relu": lambda x: np.maximum(x, 0),
+    "clip": np.clip,
+    "leaky_relu": lambda x, slope: np.where(x < 0, x * slope, x),
+    "sigmoid": _sigmoid,
+    "tanh": np.tanh,
+    "silu": lambda x: x * _sigmoid(x),
+    "hard_sigmoid": lambda x, slope, offset: np.clip(x * slope + offset, 0, 1),
+    "hard_swish": lambda x: x * np.clip(x * (1 / 6) + 0.5, 0, 1),
+    "gelu": lambda x: x * np.vectorize(math.erfc, otypes=[float])(-x / math.sqrt(2)) / 2,
+    "gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+}
+
+
+def epilogue(values: np.ndarray, steps: Sequence[Step], extras: Sequence[np.ndarray]) -> np.ndarray:
+    operands = iter(extras)
+    for step in steps:
+        if step.kind in BINARY_STEPS:
+            other = dequantize(next(operands), step.quantization) if step.quantization else next(operands)
+            values = values + other if step.kind == "add" else values * other
+        elif step.quantization:
+            values = quantize(values, step.quantization)
+        else:
+            values = _UNARY[step.kind](values, *step.numbers).astype(np.float32)
+    return values
+
+
+def _taps(x: np.ndarray, window: Window, padding: float) -> Iterator[tuple[tuple[int, ...], np.ndarray]]:
+    """For each position in the window, the input that it sees at every output."""
+    padded = np.pad(x, [(0, 0), *zip(window.before, window.after, strict=True), (0, 0)], constant_values=padding)
+    for tap in itertools.product(*map(range, window.sizes)):
+        index = [slice(None)]
+        for axis, position in enumerate(tap):
+            start = position * window.dilations[axis]
+            index.append(slice(start, start + padded.shape[axis + 1] - window.reach(axis) + 1, window.strides[axis]))
+        yield tap, padded[tuple(index)]
+
+
+def _convolve(x: np.ndarray, weight: np.ndarray, window: Window, groups: int) -> np.ndarray:
+    grouped = weight.reshape(groups, -1, *weight.shape[1:])
+    sums = sum(
+        np.einsum("...gc,gnc->...gn", seen.reshape(*seen.shape[:-1], groups, -1), grouped[(..., *tap)])
+        for tap, seen in _taps(x, window, 0)
+    )
+    return np.reshape(sums, (*np.shape(sums)[:-2], len(weight)))
+
+
+def integer_weight(op: Any, value_of: Lookup) -> tuple[np.ndarray, np.ndarray]:
+    """An integer contraction's weight codes less their zero point, and what turns each channel's sum into a value."""
+    affine = op.weight.owner
+    codes, block = value_of(affine.codes), read(affine, "block")
+    if affine.zero_point is not None:
+        codes = codes.astype(np.int16) - spread(value_of(affine.zero_point), codes.shape, block)
+    axis = 1 if isinstance(op, ops.MatMul) and not read(op, "transposed") else 0
+    scales = spread(value_of(affine.scale), codes.shape, block).astype(np.float32).reshape(-1)
+    return codes, np.broadcast_to(scales * np.float32(read(op, "quantization").scale), codes.shape[axis])
+
+
+def _contraction(op: Any, value_of: Lookup) -> np.ndarray:
+    x, multiplier = value_of(op.input).astype(np.float64), np.ones((), np.float32)  # float64 holds any int32 exactly
+    if quantization := read(op, "quantization"):
+        x -= quantization.zero_point
+        weight, multiplier = integer_weight(op, value_of)
+    else:
+        weight = value_of(op.weight)
+    if isinstance(op, ops.Conv):
+        sums = _convolve(x, weight, read(op, "window"), read(op, "groups"))
+    else:
+        sums = x @ (weight.T if read(op, "transposed") else weight)
+    return epilogue(sums.astype(np.float32) * multiplier, read(op, "epilogue"), [value_of(v) for v in op.extras])
+
+
+def _max_pool(x: np.ndarray, window: Window) -> np.ndarray:
+    lowest = -np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min
+    return np.max([seen for _, seen in _taps(x, window, lowest)], axis=0)
+
+
+def _layer_norm(op: Any, value_of: Lookup) -> list[np.ndarray]:
+    x = value_of(op.input).astype(np.float64)
+    normal = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + read(op, "epsilon"))
+    values = (normal * value_of(op.scale) + value_of(op.bias)).astype(np.float32)
+    quantization = read(op, "quantization")
+    return [values, quantize(values, quantization)] if quantization else [values]
+
+
+def _attention(op: Any, value_of: Lookup) -> np.ndarray:
+    *swapped, swap_result = read(op, "tokens_first")
+    query, key, value = (
+        value_of(operand).swapaxes(1, 2) if swap else value_of(operand)
+        for operand, swap in zip((op.query, op.key, op.value), swapped, strict=True)
+    )
+    scores = query @ key.swapaxes(2, 3) * np.float32(read(op, "scale"))
+    if op.mask is not None:
+        scores = scores + value_of(op.mask)
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    result = weights / weights.sum(-1, keepdims=True) @ value
+    return epilogue(result.swapaxes(1, 2) if swap_result else result, read(op, "epilogue"), [])
+
+
+def evaluate(op: Any, value_of: Lookup, store: WeightStore) -> list[np.ndarray]:
+    """The results of a `qpipe` op. `value_of` gives its operands, and those of its weight's constexpr op."""
+    match op:
+        case ops.Weight():
+            stored, bits = store[read(op, "key")], read(op, "bits")
+            return [unpack(stored, bits, static_shape(op.output), dtype_of(op.output)) if bits else stored]
+        case ops.Quantize():
+            return [quantize(value_of(op.input), read(op, "quantization"))]
+        case ops.Dequantize():
+            return [dequantize(value_of(op.input), read(op, "quantization"))]
+        case ops.AffineDequantize():
+            zero_point = None if op.zero_point is None else value_of(op.zero_point)
+            return [affine_dequantize(value_of(op.codes), value_of(op.scale), zero_point, read(op, "block"))]
+        case ops.Gather():
+            return [value_of(op.table)[value_of(op.indices)]]
+        case ops.MatMul() | ops.Conv():
+            return [_contraction(op, value_of)]
+        case ops.MaxPool():
+            return [_max_pool(value_of(op.input), read(op, "window"))]
+        case ops.LayerNorm():
+            return _layer_norm(op, value_of)
+        case ops.Attention():
+            return [_attention(op, value_of)]
+    raise TypeError(f"{op.operation.name} is not a qpipe op")
