@@ -1,0 +1,70 @@
+"""Refuses what cannot be compiled, in the user's terms."""
+
+import onnx
+import onnx_ir as ir
+
+from pyqpipe.onnx_input.graphs import all_graphs, all_nodes, describe, own_values
+from qpipe_dialect.errors import Error
+
+
+def check_connections(model: ir.Model) -> None:
+    """The graph has outputs, and every value that is read is defined."""
+    if not model.graph.outputs:
+        raise Error("the graph has no outputs. Export the model again, with at least one.")
+    for root in [model.graph, *(function.graph for function in model.functions.values())]:
+        defined = {value for graph in all_graphs(root) for value in own_values(graph)}
+        for graph in all_graphs(root):
+            for node in graph:
+                for value in node.inputs:
+                    if value is not None and value not in defined:
+                        raise Error(
+                            f"{describe(node)} reads {value.name!r}, which nothing defines. Export the model again."
+                        )
+            for value in graph.outputs:
+                if value not in defined:
+                    raise Error(f"nothing computes the output {value.name!r}. Export the model again.")
+
+
+def check_ops(model: ir.Model) -> None:
+    """Every op is a standard one of the model's opset."""
+    version, newest = model.opset_imports.get("", 0), onnx.defs.onnx_opset_version()
+    if version > newest:
+        raise Error(
+            f"its opset, {version}, is newer than the onnx package knows. Export it at opset {newest} or lower."
+        )
+    unknown: dict[str, str | None] = {}
+    for node in all_nodes(model.graph):
+        if node.domain or not isinstance(node.op_type, str) or not onnx.defs.has(node.op_type, version):
+            unknown.setdefault(f"{node.domain}.{node.op_type}" if node.domain else node.op_type, node.name)
+    if unknown:
+        listed = ", ".join(f"{op_type} (node {name!r})" for op_type, name in unknown.items())
+        raise Error(
+            f"these ops are not in standard ONNX{f' at opset {version}' if version else ''}: {listed}. "
+            "Export the model with standard ops only, before any runtime has optimized it."
+        )
+
+
+def check_values(root: ir.Graph) -> None:
+    """Every value is a tensor of numbers with a known rank."""
+    for graph in all_graphs(root):
+        for value in own_values(graph):
+            node = value.producer()
+            subject = f"the output {value.name!r} of {describe(node)}" if node else repr(value.name)
+            if node is None and (readers := value.consumers()):
+                subject += f", which {describe(readers[0])} reads,"
+            if value.type is not None and (kind := unsupported_kind(value.type)):
+                raise Error(
+                    f"{subject} is {kind}. Only tensors of numbers can be compiled: export the model without it."
+                )
+            if value.type is None or value.shape is None:
+                raise Error(
+                    f"the rank of {subject} cannot be inferred. Fix the inputs' dimensions with --shape, or export "
+                    "the model so that no rank depends on the data."
+                )
+
+
+def unsupported_kind(type: ir.TypeProtocol) -> str | None:
+    """What a type is, unless it is a tensor of numbers."""
+    if isinstance(type, ir.TensorType):
+        return "a tensor of strings" if type.dtype == ir.DataType.STRING else None
+    return {ir.SequenceType: "a sequence", ir.OptionalType: "an optional"}.get(type.__class__, "not a dense tensor")
