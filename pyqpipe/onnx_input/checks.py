@@ -26,7 +26,7 @@ def check_connections(model: ir.Model) -> None:
 
 
 def check_ops(model: ir.Model) -> None:
-    """Every op is a standard one of the model's opset."""
+    """Every op is a standard one of the model's opset, with attributes of the right types."""
     version, newest = model.opset_imports.get("", 0), onnx.defs.onnx_opset_version()
     if version > newest:
         raise Error(
@@ -34,7 +34,7 @@ def check_ops(model: ir.Model) -> None:
         )
     unknown: dict[str, str | None] = {}
     for node in all_nodes(model.graph):
-        if node.domain or not isinstance(node.op_type, str) or not onnx.defs.has(node.op_type, version):
+        if node.domain or not onnx.defs.has(node.op_type, version):
             unknown.setdefault(f"{node.domain}.{node.op_type}" if node.domain else node.op_type, node.name)
     if unknown:
         listed = ", ".join(f"{op_type} (node {name!r})" for op_type, name in unknown.items())
@@ -42,6 +42,12 @@ def check_ops(model: ir.Model) -> None:
             f"these ops are not in standard ONNX{f' at opset {version}' if version else ''}: {listed}. "
             "Export the model with standard ops only, before any runtime has optimized it."
         )
+    for node in all_nodes(model.graph):
+        declared = onnx.defs.get_schema(node.op_type, version).attributes if node.attributes else {}
+        for name, attr in node.attributes.items():
+            expected = declared[name].type.value if name in declared else None  # type: ignore[attr-defined]
+            if attr.type != expected or attr.value is None:
+                raise Error(f"{describe(node)} has an invalid attribute, {name!r}. Export the model again.")
 
 
 def check_values(root: ir.Graph) -> None:
@@ -67,4 +73,6 @@ def unsupported_kind(type: ir.TypeProtocol) -> str | None:
     """What a type is, unless it is a tensor of numbers."""
     if isinstance(type, ir.TensorType):
         return "a tensor of strings" if type.dtype == ir.DataType.STRING else None
-    return {ir.SequenceType: "a sequence", ir.OptionalType: "an optional"}.get(type.__class__, "not a dense tensor")
+    if isinstance(type, ir.SequenceType):
+        return "a sequence"
+    return "an optional" if isinstance(type, ir.OptionalType) else "not a dense tensor"

@@ -1,5 +1,7 @@
 """Infers types and shapes one node at a time, so that folding and inference can feed each other in one sweep."""
 
+import contextlib
+
 import onnx
 import onnx_ir as ir
 
@@ -97,7 +99,9 @@ class Inference:
 
     def _infer_body(self, body: ir.Graph) -> None:
         for node in body:
-            self.infer(node)
+            # This may be a branch that is never taken. A real fault is raised when the node is simplified.
+            with contextlib.suppress(Error):
+                self.infer(node)
 
     def _assign(self, value: ir.Value, type: ir.TypeProtocol | None, sizes: list[Size] | None) -> None:
         value.type = type

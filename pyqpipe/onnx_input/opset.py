@@ -55,6 +55,9 @@ def finish_softmax(node: ir.Node) -> list[ir.Node]:
 def _convert_to_oldest(model: ir.Model) -> None:
     """Run ONNX's converter on the graph, with the weights standing in as inputs."""
     graph, version = model.graph, model.opset_imports[""]
+    for node in graphs.all_nodes(graph):
+        if node.op_type == "Scan" and version < 9:  # The converter would drop its batch axis without a word.
+            raise Error(f"{graphs.describe(node)} cannot be upgraded. Export the model at opset {_OLDEST} or later.")
     count = len(graph.inputs)
     large = [
         value for value in graph.initializers.values() if value.const_value and value.const_value.size > graphs.SMALL
@@ -62,10 +65,11 @@ def _convert_to_oldest(model: ir.Model) -> None:
     weights = {value.name: value.const_value for value in large}
     for value in large:
         graph.inputs.append(graph.initializers.pop(str(value.name)))
-    for scope in graphs.all_graphs(graph):
-        for node in scope:
-            for value in node.outputs:
-                value.shape = None  # The converter would trust a stale one.
+    names = {}
+    for node in graphs.all_nodes(graph):
+        names[node.outputs[0].name] = node.name
+        for value in node.outputs:
+            value.shape = None  # The converter would trust a stale one.
     try:
         converted = onnx.version_converter.convert_version(ir.serde.serialize_model(model), _OLDEST)
     except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
@@ -77,6 +81,8 @@ def _convert_to_oldest(model: ir.Model) -> None:
         value = graph.inputs.pop()
         value.const_value = weights.get(value.name, value.const_value)
         graph.register_initializer(value)
+    for node in graphs.all_nodes(graph):
+        node.name = names.get(node.outputs[0].name, node.name)
     structure.make_names_unique(graph)
     structure.lift_constants(graph)
     for node in graphs.all_nodes(graph):

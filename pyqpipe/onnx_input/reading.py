@@ -4,6 +4,7 @@ import hashlib
 import os
 import stat
 from pathlib import Path
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -82,6 +83,8 @@ def _deserialize(proto: onnx.ModelProto) -> ir.Model:
         raise Error("it holds no graph, so it is truncated or not ONNX. Export or download the model again.")
     if not proto.opset_import:
         raise Error("it names no opset, so it is truncated or damaged. Export or download the model again.")
+    if not _names_are_text(proto):
+        raise Error("a name in it is not UTF-8, so it is damaged. Export or download the model again.")
     if proto.graph.sparse_initializer:
         name = proto.graph.sparse_initializer[0].values.name
         raise Error(f"the initializer {name!r} is sparse, which is not supported. Export it as a dense tensor.")
@@ -96,6 +99,25 @@ def _deserialize(proto: onnx.ModelProto) -> ir.Model:
     if "ai.onnx" in model.opset_imports:
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
     return model
+
+
+def _names_are_text(proto: onnx.ModelProto) -> bool:
+    """Protobuf hands over bytes where a string is not UTF-8."""
+    pending: list[Any] = [proto]
+    while pending:
+        message = pending.pop()
+        if isinstance(message, onnx.TensorProto):  # Listing its fields would copy its data.
+            pending += message.external_data
+            if isinstance(message.name, bytes):
+                return False
+            continue
+        for field, content in message.ListFields():
+            items = content if field.is_repeated else [content]
+            if field.type == field.TYPE_MESSAGE:
+                pending += items
+            elif field.type == field.TYPE_STRING and field.name != "doc_string" and bytes in map(type, items):
+                return False
+    return True
 
 
 def _take_tensors(model: ir.Model, reader: TensorReader) -> str:
@@ -128,7 +150,7 @@ def _take_tensors(model: ir.Model, reader: TensorReader) -> str:
                 assert value.const_value is not None
                 note(name)
                 value.const_value = tensor = take(value.const_value)
-                value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape)
+                value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
             for node in graph:
                 note(node.op_identifier(), node.name, [value and value.name for value in (*node.inputs, *node.outputs)])
                 for name, attr in sorted(node.attributes.items()):

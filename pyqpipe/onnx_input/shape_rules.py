@@ -158,6 +158,7 @@ RULES: dict[str, Callable[[Symbols, ir.Node], list[Size] | None]] = {
     "Flatten": _flatten,
     "MatMul": _matmul,
     "MatMulInteger": _matmul,
+    "MaxUnpool": lambda symbols, node: listed(symbols, node, 2),
     "Pad": _pad,
     "Range": _range,
     "Reshape": _reshape,

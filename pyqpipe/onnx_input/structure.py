@@ -112,7 +112,7 @@ def make_names_unique(root: ir.Graph) -> None:
     _rename(values, [value.name or "value" for value in values])
 
 
-def _rename(items: Sequence[ir.Node] | Sequence[ir.Value], stems: list[str]) -> None:
+def _rename(items: Sequence[ir.Node | ir.Value], stems: list[str]) -> None:
     """The first bearer of a name keeps it; the others get a number that takes no name from anyone."""
     taken = {item.name for item in items}
     seen: set[str | None] = {None, ""}

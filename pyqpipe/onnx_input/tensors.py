@@ -103,7 +103,7 @@ class TensorReader:
         escapes = os.path.isabs(location) or Path(os.path.normpath(location)).parts[:1] == ("..",)
         if escapes or not any(path.is_relative_to(folder) for folder in folders):
             raise Error(
-                f"its external data {location!r} lies outside the model's folder. Save the model with its data beside it."
+                f"its external data {location!r} lies outside the model's folder. Put the data beside the model."
             )
         if not path.is_file():
             raise Error(f"its external data {location!r} is missing. Put that file beside the model.")
@@ -115,5 +115,5 @@ def _view(source: ir.TensorProtocol, data: np.ndarray) -> ir.TensorProtocol:
     if data.size != source.nbytes:
         raise ValueError("wrong size")
     if source.dtype.bitwidth < 8:
-        return ir.PackedTensor(data, source.dtype, shape=ir.Shape(source.shape), name=source.name)
+        return ir.PackedTensor(data, source.dtype, shape=ir.Shape(source.shape.numpy()), name=source.name)
     return ir.Tensor(data.view(source.dtype.numpy()).reshape(source.shape.numpy()), source.dtype, name=source.name)
