@@ -1,0 +1,91 @@
+"""Downloads the benchmark's models and saves them as float32 ONNX, for one image or one row of 128 tokens.
+
+    python benchmarks/export_models.py --out DIR [MODEL ...]
+
+It needs torch, transformers, onnx and onnxscript, but not pyqpipe.
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import onnx
+import torch
+import transformers
+from huggingface_hub import hf_hub_download
+
+TOKENS = 128
+
+# Eager attention exports as plain MatMuls and a Softmax.
+_EAGER = {"attn_implementation": "eager"}
+
+# The repository, the task and the settings of each model that is exported from PyTorch.
+FROM_TORCH: dict[str, tuple[str, str, dict[str, Any]]] = {
+    "resnet50": ("microsoft/resnet-50", "ImageClassification", {}),
+    "vit": ("google/vit-base-patch16-224", "ImageClassification", _EAGER),
+    "distilbert": ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "SequenceClassification", _EAGER),
+    "distilgpt2": ("distilbert/distilgpt2", "CausalLM", _EAGER | {"use_cache": False}),
+}
+FROM_ONNX = {"minilm": "Xenova/all-MiniLM-L6-v2"}
+
+
+class OnlyLogits(torch.nn.Module):
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, values: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:
+        return (self.model(values) if mask is None else self.model(values, attention_mask=mask)).logits
+
+
+def from_torch(name: str, path: Path) -> None:
+    repository, task, settings = FROM_TORCH[name]
+    model = getattr(transformers, f"AutoModelFor{task}").from_pretrained(repository, dtype=torch.float32, **settings)
+    if task == "ImageClassification":
+        example = {"pixel_values": torch.zeros(1, 3, 224, 224)}
+    else:
+        # Half of the row is padding: a mask of all ones could be left out of the graph.
+        positions = torch.arange(TOKENS)[None]
+        example = {"input_ids": positions + 1000, "attention_mask": (positions < TOKENS // 2).long()}
+    program = torch.onnx.export(
+        OnlyLogits(model).eval(),
+        tuple(example.values()),
+        input_names=list(example),
+        output_names=["logits"],
+        opset_version=18,
+        dynamo=True,
+        verbose=False,
+    )
+    program.save(path, external_data=False)
+
+
+def from_onnx(name: str, path: Path) -> None:
+    """Take the published file, and fix its batch size and length."""
+    model = onnx.load(hf_hub_download(FROM_ONNX[name], "onnx/model.onnx"))
+    for value in *model.graph.input, *model.graph.output:
+        batch, length, *_ = value.type.tensor_type.shape.dim
+        batch.dim_value, length.dim_value = 1, TOKENS
+    model.graph.ClearField("value_info")
+    onnx.save(onnx.shape_inference.infer_shapes(model, data_prop=True), path)
+
+
+def main() -> None:
+    known = [*FROM_TORCH, *FROM_ONNX]
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", metavar="MODEL", help=f"{', '.join(known)} (default: all)")
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR")
+    options = parser.parse_args()
+    if unknown := [name for name in options.names if name not in known]:
+        parser.error(f"no model {unknown[0]!r}; choose from {', '.join(known)}")
+    options.out.mkdir(parents=True, exist_ok=True)
+    for name in options.names or known:
+        with tempfile.TemporaryDirectory(dir=options.out) as scratch:
+            draft = Path(scratch, f"{name}.onnx")
+            (from_torch if name in FROM_TORCH else from_onnx)(name, draft)
+            onnx.checker.check_model(draft)
+            print(draft.replace(options.out / draft.name), flush=True)
+
+
+if __name__ == "__main__":
+    main()
