@@ -14,19 +14,19 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import peers
-import quality
-from datasets import DATASETS, prepare
 from rich import box
 from rich.console import Console
 from rich.table import Table
-from timing import interleaved_medians, measure_command, processor
 
+import peers
+import quality
+from datasets import DATASETS, prepare
 from pyqpipe.compiled import Compiled
 from pyqpipe.files import writing
 from pyqpipe.samples import Samples, read_samples
 from pyqpipe.session import Session
 from qpipe_dialect.errors import Error
+from timing import interleaved_medians, measure_command, processor
 
 OURS = "pyqpipe w8a8"
 

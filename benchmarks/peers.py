@@ -13,9 +13,9 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 from onnxruntime import quantization
-from timing import processor
 
 from pyqpipe.files import writing
+from timing import processor
 
 Inputs = dict[str, np.ndarray]
 Runner = Callable[[Inputs], np.ndarray]

@@ -12,23 +12,23 @@ from qpipe_dialect.errors import Error
 from qpipe_dialect.records import Quantization, Step, Window
 
 
-class Qpipe(ext.Dialect, name="qpipe"):  # type: ignore[call-arg]
+class Qpipe(ext.Dialect, name="qpipe"):
     pass
 
 
-class QuantizationAttr(Qpipe.Attribute, name="quant"):  # type: ignore[call-arg]
+class QuantizationAttr(Qpipe.Attribute, name="quant"):
     dtype: ir.StringAttr
     scale: ir.FloatAttr
     zero_point: ir.IntegerAttr
 
 
-class StepAttr(Qpipe.Attribute, name="step"):  # type: ignore[call-arg]
+class StepAttr(Qpipe.Attribute, name="step"):
     kind: ir.StringAttr
     numbers: ir.ArrayAttr
     quantization: Any  # a #qpipe.quant, or unit
 
 
-class WindowAttr(Qpipe.Attribute, name="window"):  # type: ignore[call-arg]
+class WindowAttr(Qpipe.Attribute, name="window"):
     sizes: ir.ArrayAttr
     strides: ir.ArrayAttr
     dilations: ir.ArrayAttr

@@ -30,3 +30,9 @@ def ir_context() -> Iterator[ir.Context]:
     """Enters the context, one thread at a time. All work on IR happens inside it. Also a decorator."""
     with _LOCK, _context() as context, ir.Location.unknown():
         yield context
+
+
+def first_diagnostic(error: ir.MLIRError) -> str:
+    """One line from an MLIR error, without its dump of IR."""
+    lines = [line.removeprefix("error: ") for line in str(error).splitlines() if line.startswith("error: ")]
+    return (lines[0] if lines else str(error).splitlines()[0])[:300]

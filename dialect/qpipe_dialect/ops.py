@@ -10,8 +10,12 @@ from torch_mlir import ir
 from torch_mlir.dialects import ext
 
 from qpipe_dialect import verifiers
-from qpipe_dialect.attributes import Qpipe, QuantizationAttr, WindowAttr
+from qpipe_dialect.attributes import Qpipe, QuantizationAttr, WindowAttr, read
 from qpipe_dialect.errors import Error
+from qpipe_dialect.records import BINARY_STEPS, RESIDUAL_STEPS
+
+# The builders take an empty array for a missing one, so it has to be the default.
+_STEPS = ext.attribute(default_factory=lambda: ir.ArrayAttr.get([]))
 
 
 class Op(Qpipe.Operation, traits=[ext.Pure]):
@@ -22,6 +26,15 @@ class Op(Qpipe.Operation, traits=[ext.Pure]):
             self.location.emit_error(f"'{self.OPERATION_NAME}' op: {error}")
             return False
         return True
+
+
+class Contraction(Op):
+    @property
+    def extras(self) -> list[ir.Value]:
+        """The operand of each binary step of the epilogue."""
+        vectors = iter(self.vectors)
+        steps = (step for step in read(self, "epilogue") if step.kind in BINARY_STEPS)
+        return [self.residual if step.kind in RESIDUAL_STEPS else next(vectors) for step in steps]
 
 
 class Weight(Op, name="weight"):
@@ -65,7 +78,7 @@ class Gather(Op, name="gather"):
     output: ext.Result[Any]
 
 
-class MatMul(Op, name="matmul"):
+class MatMul(Contraction, name="matmul"):
     """`input[..., K]` times `weight[K, N]`, or `weight[N, K]` with the optional `transposed`; then the epilogue.
 
     With the optional `quantization`, the input holds codes, and the sums are exact in int32.
@@ -74,21 +87,23 @@ class MatMul(Op, name="matmul"):
 
     input: ext.Operand[Any]
     weight: ext.Operand[Any]
-    extras: Sequence[ext.Operand[Any]]
-    epilogue: ir.ArrayAttr
+    vectors: Sequence[ext.Operand[Any]]
+    residual: ext.Operand[Any] | None
     output: ext.Result[Any]
+    epilogue: ir.ArrayAttr = _STEPS
 
 
-class Conv(Op, name="conv"):
+class Conv(Contraction, name="conv"):
     """A convolution of a channels-last input with `weight[N, C / groups, ...]`. Otherwise like `matmul`."""
 
     input: ext.Operand[Any]
     weight: ext.Operand[Any]
-    extras: Sequence[ext.Operand[Any]]
+    vectors: Sequence[ext.Operand[Any]]
+    residual: ext.Operand[Any] | None
     window: WindowAttr
     groups: ir.IntegerAttr
-    epilogue: ir.ArrayAttr
     output: ext.Result[Any]
+    epilogue: ir.ArrayAttr = _STEPS
 
 
 class MaxPool(Op, name="max_pool"):
@@ -106,7 +121,8 @@ class LayerNorm(Op, name="layer_norm"):
     scale: ext.Operand[Any]
     bias: ext.Operand[Any]
     epsilon: ir.FloatAttr
-    outputs: Sequence[ext.Result[Any]]
+    output: ext.Result[Any]
+    codes: ext.Result[Any] | None
 
 
 class Attention(Op, name="attention"):
@@ -122,8 +138,8 @@ class Attention(Op, name="attention"):
     mask: ext.Operand[Any] | None
     scale: ir.FloatAttr
     tokens_first: ir.ArrayAttr
-    epilogue: ir.ArrayAttr
     output: ext.Result[Any]
+    epilogue: ir.ArrayAttr = _STEPS
 
 
 CONSTEXPR = (AffineDequantize,)

@@ -40,5 +40,5 @@ def unpack(packed: np.ndarray, bits: int, shape: Sequence[int], dtype: DTypeLike
             values[:, index] |= runs[:, byte + 1] << (8 - shift)
     values <<= 8 - bits  # shifting back down clears the high bits, or extends the sign
     signed = np.dtype(dtype).kind == "i"
-    values = values.view(np.int8 if signed else np.uint8) >> (8 - bits)
-    return values.reshape(-1)[: math.prod(shape)].reshape(shape).astype(dtype, copy=False)
+    fields = values.view(np.int8 if signed else np.uint8) >> (8 - bits)
+    return fields.reshape(-1)[: math.prod(shape)].reshape(shape).astype(dtype, copy=False)

@@ -28,7 +28,8 @@ class Quantization:
 class Step:
     """One elementwise step of a fused op's epilogue.
 
-    A binary step takes the op's next extra operand, whose codes `quantization` decodes if it is given.
+    `add` and `mul` take the op's next vector over the channels. Their `_residual` forms take its residual operand,
+    whose codes `quantization` decodes if it is given.
     """
 
     kind: str
@@ -36,10 +37,10 @@ class Step:
     quantization: Quantization | None = None
 
 
-BINARY_STEPS = ("add", "mul")
+RESIDUAL_STEPS = ("add_residual", "mul_residual")
+BINARY_STEPS = ("add", "mul", *RESIDUAL_STEPS)
 STEP_NUMBERS = {  # every kind of step, and how many numbers it takes
-    "add": 0,
-    "mul": 0,
+    **dict.fromkeys(BINARY_STEPS, 0),
     "relu": 0,
     "clip": 2,
     "leaky_relu": 1,

@@ -63,7 +63,7 @@ def epilogue(values: np.ndarray, steps: Sequence[Step], extras: Sequence[np.ndar
     for step in steps:
         if step.kind in BINARY_STEPS:
             other = dequantize(next(operands), step.quantization) if step.quantization else next(operands)
-            values = values + other if step.kind == "add" else values * other
+            values = values + other if step.kind.startswith("add") else values * other
         elif step.quantization:
             values = quantize(values, step.quantization)
         else:
@@ -83,7 +83,7 @@ def _taps(x: np.ndarray, window: Window, padding: float) -> Iterator[tuple[tuple
 
 
 def _convolve(x: np.ndarray, weight: np.ndarray, window: Window, groups: int) -> np.ndarray:
-    grouped = weight.reshape(groups, -1, *weight.shape[1:])
+    grouped: Any = weight.reshape(groups, -1, *weight.shape[1:])
     sums = sum(
         np.einsum("...gc,gnc->...gn", seen.reshape(*seen.shape[:-1], groups, -1), grouped[(..., *tap)])
         for tap, seen in _taps(x, window, 0)

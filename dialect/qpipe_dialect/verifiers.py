@@ -9,10 +9,10 @@ from torch_mlir import ir
 from qpipe_dialect.attributes import read
 from qpipe_dialect.blocks import block_counts
 from qpipe_dialect.errors import Error
-from qpipe_dialect.records import BINARY_STEPS, STEP_NUMBERS, Quantization, Step, Window
+from qpipe_dialect.records import BINARY_STEPS, RESIDUAL_STEPS, STEP_NUMBERS, Quantization, Step, Window
 from qpipe_dialect.tensors import Shape, dtype_of, shape_of, static_shape
 
-MAX_INTEGER_DEPTH = (2**31 - 1) // (255 * 128)  # the longest sum of 8-bit products that int32 always holds
+MAX_INTEGER_DEPTH = (2**31 - 1) // (255 * 255)  # the longest sum of 8-bit products that int32 always holds
 
 
 def _need(holds: object, rule: str) -> None:
@@ -79,7 +79,7 @@ def _gather(op: Any) -> None:
     _need_shape(op.output, shape_of(op.indices) + shape_of(op.table)[1:], "the result")
 
 
-def _epilogue(op: Any, extras: Sequence[ir.Value]) -> None:
+def _epilogue(op: Any, vectors: Sequence[ir.Value] = (), residual: ir.Value | None = None) -> None:
     steps = read(op, "epilogue")
     for step in steps:
         _need(isinstance(step, Step) and step.kind in STEP_NUMBERS, f"a step must be one of {', '.join(STEP_NUMBERS)}")
@@ -88,19 +88,25 @@ def _epilogue(op: Any, extras: Sequence[ir.Value]) -> None:
     quantizes = steps and steps[-1].kind == "quantize"
     _need(not quantizes or steps[-1].quantization, "the quantize step needs a #qpipe.quant")
     _need_type(op.output, steps[-1].quantization if quantizes else None, "the result")
-    binary = [step for step in steps if step.kind in BINARY_STEPS]
-    _need(len(binary) == len(extras), f"the epilogue takes {len(binary)} extra operands, not {len(extras)}")
-    shape = shape_of(op.output)
-    for step, extra in zip(binary, extras, strict=True):
-        _need_type(extra, step.quantization, f"the operand of {step.kind}")
-        _need_shape(extra, shape[-1:] if len(shape_of(extra)) == 1 else shape, f"the operand of {step.kind}")
+    residuals = [step for step in steps if step.kind in RESIDUAL_STEPS]
+    count = sum(step.kind in BINARY_STEPS for step in steps) - len(residuals)
+    _need(count == len(vectors), f"the epilogue takes {count} vectors, not {len(vectors)}")
+    _need(len(residuals) == (residual is not None), "a residual operand needs exactly one step that takes it")
+    coded = (step for step in steps if step.quantization)
+    _need(all(step.kind in ("quantize", *RESIDUAL_STEPS) for step in coded), "this step takes no #qpipe.quant")
+    for vector in vectors:
+        _need_type(vector, None, "a vector")
+        _need_shape(vector, shape_of(op.output)[-1:], "a vector")
+    for step in residuals:
+        _need_type(residual, step.quantization, "the residual")
+        _need_shape(residual, shape_of(op.output), "the residual")
 
 
 def _contraction(op: Any, depth: int, output_axis: int) -> None:
     quantization = read(op, "quantization")
     _need_type(op.input, quantization, "the input")
     _need_type(op.weight, None, "the weight")
-    _epilogue(op, op.extras)
+    _epilogue(op, op.vectors, op.residual)
     if quantization:
         _need(dtype_of(op.input).itemsize == 1, "integer sums take 8-bit input")
         _need(has_integer_codes(op.weight, output_axis), "integer sums need affine weights with a scale per channel")
@@ -184,7 +190,7 @@ def _attention(op: Any) -> None:
         full = zip(shape_of(op.mask), (batch, heads, queries, keys), strict=False)
         _need_shape(op.mask, tuple(1 if size == 1 else wanted for size, wanted in full), "the mask")
         _need(len(shape_of(op.mask)) == 4, "the mask must have four axes")
-    _epilogue(op, ())
+    _epilogue(op)
 
 
 VERIFIERS: dict[str, Callable[[Any], None]] = {

@@ -1,0 +1,149 @@
+"""Reading and building the graph: ONNX ops, names, and who uses what."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from torch_mlir import ir
+
+from qpipe_dialect import ops
+from qpipe_dialect.attributes import read, to_attribute, write
+from qpipe_dialect.records import Quantization
+from qpipe_dialect.tensors import dtype_of, is_tensor, shape_of, tensor_type
+
+NAMES = "qpipe.names"  # the model's own name for each result; rewrites hand it on
+SKIP = "qpipe.skip"  # why a weight or a node was left as it is
+ONNX_ATTRIBUTE = "torch.onnx."
+
+
+def kind(op: ir.OpView | None) -> str:
+    """The ONNX op type, such as "Conv", or else MLIR's name for the op, such as "qpipe.conv"."""
+    if op is None:
+        return ""
+    name: str = op.operation.name
+    return op.attributes["name"].value.removeprefix("onnx.") if name == "torch.operator" else name
+
+
+def onnx_attribute(op: ir.OpView, name: str, default: Any = None) -> Any:
+    return read(op, ONNX_ATTRIBUTE + name, default)
+
+
+def onnx_attributes(op: ir.OpView) -> dict[str, Any]:
+    names = (name for name in op.attributes if name.startswith(ONNX_ATTRIBUTE))
+    return {name.removeprefix(ONNX_ATTRIBUTE): read(op, name) for name in names}
+
+
+def operand(op: ir.OpView, index: int) -> ir.Value | None:
+    """An optional operand of an ONNX op."""
+    return op.operands[index] if index < len(op.operands) and is_tensor(op.operands[index]) else None
+
+
+def producer(value: ir.Value) -> Any:
+    """The op that defines `value`, or None for an input."""
+    return None if isinstance(value.owner, ir.Block) else value.owner
+
+
+def users(value: ir.Value) -> list[Any]:
+    return list(dict.fromkeys(use.owner for use in value.uses))
+
+
+def only_user(value: ir.Value) -> Any:
+    """The op that alone uses `value`, if there is one in the same block."""
+    found = users(value)
+    return found[0] if len(found) == 1 and found[0].parent == producer(value).parent else None
+
+
+def is_output(value: ir.Value) -> bool:
+    return any(kind(user) == "func.return" for user in users(value))
+
+
+def is_constant(value: ir.Value) -> bool:
+    op = producer(value)
+    if kind(op) == "Transpose":  # a tied weight is stored once, and read both ways
+        return is_constant(op.operands[0])
+    return isinstance(op, (ops.Weight, *ops.CONSTEXPR)) or kind(op) == "Constant"
+
+
+def _located_name(location: ir.Location) -> str | None:
+    return location.name_str if isinstance(location, ir.NameLoc) else None
+
+
+def node_name(op: ir.OpView) -> str:
+    return _located_name(op.location) or kind(op)
+
+
+def name_of(value: ir.Value) -> str | None:
+    op = producer(value)
+    if op is None:
+        return _located_name(value.location)
+    names = read(op, NAMES)
+    return names[ir.OpResult(value).result_number] or None if names else None
+
+
+def set_name(value: ir.Value, name: str | None) -> None:
+    op = producer(value)
+    names = list(read(op, NAMES) or [""] * len(op.results))
+    names[ir.OpResult(value).result_number] = name or ""
+    write(op, NAMES, names)
+
+
+def replace(old: ir.Value, new: ir.Value) -> None:
+    """Sends the users of `old` to `new`, which takes over the name if it has none."""
+    if producer(new) is not None and not name_of(new):
+        set_name(new, name_of(old))
+    old.replace_all_uses_with(new)
+
+
+@contextmanager
+def before(op: ir.OpView, *, like: ir.OpView | None = None) -> Iterator[None]:
+    """New ops go before `op`, and take its node name, or that of `like`."""
+    with ir.InsertionPoint(op), (op if like is None else like).location:
+        yield
+
+
+def onnx_op(op_type: str, operands: Sequence[ir.Value], result: ir.Type, **attributes: Any) -> ir.Value:
+    named = {ONNX_ATTRIBUTE + name: to_attribute(value, signed=True) for name, value in attributes.items()}
+    named["name"] = to_attribute(f"onnx.{op_type}")
+    return ir.Operation.create("torch.operator", [result], list(operands), named).result
+
+
+def literal(array: np.ndarray) -> ir.Value:
+    """A small constant that stays in the IR, where IREE can read it."""
+    return onnx_op("Constant", [], tensor_type(array.shape, array.dtype), value=array)
+
+
+def rebuild(op: ir.OpView, operands: Sequence[ir.Value], results: Sequence[ir.Type]) -> Any:
+    """A copy of an op on other operands. Its results hold other values, so they have no names."""
+    attributes = {name: op.attributes[name] for name in op.attributes if not name.startswith("qpipe.")}
+    return ir.Operation.create(op.operation.name, list(results), list(operands), attributes, loc=op.location)
+
+
+def transpose(value: ir.Value, order: Sequence[int]) -> ir.Value:
+    if list(order) == sorted(order):
+        return value
+    shape = shape_of(value)
+    return onnx_op("Transpose", [value], tensor_type([shape[axis] for axis in order], dtype_of(value)), perm=order)
+
+
+def order_of(op: ir.OpView) -> tuple[int, ...]:
+    """The permutation of a Transpose."""
+    return tuple(onnx_attribute(op, "perm") or reversed(range(len(shape_of(op.result)))))
+
+
+def inverse(order: Sequence[int]) -> tuple[int, ...]:
+    return tuple(order.index(axis) for axis in range(len(order)))
+
+
+def quantize(value: ir.Value, quantization: Quantization) -> ir.Value:
+    return ops.Quantize(value, to_attribute(quantization), tensor_type(shape_of(value), quantization.dtype)).output
+
+
+def dequantize(codes: ir.Value, quantization: Quantization) -> ir.Value:
+    return ops.Dequantize(codes, to_attribute(quantization), tensor_type(shape_of(codes), np.float32)).output
+
+
+def codes_of(value: ir.Value) -> tuple[ir.Value, Quantization | None]:
+    """The codes behind a dequantized value and their meaning, or else the value itself."""
+    op = producer(value)
+    return (op.input, read(op, "quantization")) if isinstance(op, ops.Dequantize) else (value, None)

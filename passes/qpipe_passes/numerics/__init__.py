@@ -1,0 +1,1 @@
+"""Plain functions on arrays. Nothing here knows the IR."""

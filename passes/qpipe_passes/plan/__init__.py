@@ -1,0 +1,1 @@
+"""Decides what to compress and how, and records it in the IR as attributes."""

@@ -1,0 +1,41 @@
+"""What a recipe can ask for. `None` in a field leaves the choice to the plan. Numbers carry their limits."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal, Protocol
+
+MIN_SIZE = 2048
+
+
+@dataclass(frozen=True)
+class WeightOptions:
+    method: Literal["affine", "none"] = "none"
+    bits: Literal[2, 4, 8] = 8
+    granularity: Literal["tensor", "channel", "block"] | None = None  # blocks for embedding tables, else channels
+    block_size: Annotated[int, 1, 2**31] = 32
+    symmetric: bool = True
+    signed: bool = True
+    min_size: Annotated[int, 0, 2**63] | None = None  # MIN_SIZE, but 0 for a convolution that can run in integers
+
+
+@dataclass(frozen=True)
+class ActivationOptions:
+    scales: Literal["static", "none"] = "none"
+    observer: Literal["minmax", "percentile", "mse"] = "minmax"
+    percentile: Annotated[float, 50, 100] = 99.999
+    symmetric: bool = False
+    signed: bool | None = None  # int8 if symmetric, else uint8
+
+
+@dataclass(frozen=True)
+class Node:
+    """A node as a recipe sees it, with the name of the weight in question."""
+
+    name: str
+    op_type: str
+    weight: str | None = None
+
+
+class Choices(Protocol):
+    def weights_for(self, node: Node) -> WeightOptions: ...
+
+    def activations_for(self, node: Node) -> ActivationOptions: ...

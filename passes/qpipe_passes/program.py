@@ -1,0 +1,105 @@
+"""What passes work on: a module and its weight store."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from torch_mlir import ir
+
+from qpipe_dialect import ops, reference
+from qpipe_dialect.attributes import read, to_attribute, write
+from qpipe_dialect.errors import Error
+from qpipe_dialect.packing import pack
+from qpipe_dialect.store import WeightStore
+from qpipe_dialect.tensors import tensor_type
+from qpipe_passes.graph import is_constant, kind, name_of, node_name, onnx_attribute, order_of, producer
+
+PARAMETERS = "qpipe.parameters"  # on a lowered module: the keys that IREE reads from the store
+
+
+def _walk(block: ir.Block) -> Iterator[Any]:
+    for op in list(block):
+        yield op
+        for region in op.regions:
+            for inner in region:
+                yield from _walk(inner)
+
+
+@dataclass
+class Program:
+    """A pass never erases an op: it sends the users elsewhere, and `sweep` removes what is left unused."""
+
+    module: Any  # a builtin.module
+    store: WeightStore
+    notices: list[str] = field(default_factory=list)
+
+    @property
+    def main(self) -> Any:
+        for op in self.module.regions[0].blocks[0]:
+            if kind(op) == "func.func" and read(op, "sym_name") == "main":
+                return op
+        raise Error("the module has no function @main")
+
+    @property
+    def body(self) -> ir.Block:
+        return self.main.regions[0].blocks[0]
+
+    @property
+    def terminator(self) -> Any:
+        return self.body.operations[-1]
+
+    def ops(self) -> list[Any]:
+        """The ops of the main graph, in order."""
+        return list(self.body)
+
+    def all_ops(self) -> list[Any]:
+        """The same, with those inside If and Loop."""
+        return list(_walk(self.body))
+
+    def values_by_name(self) -> dict[str, ir.Value]:
+        values = [*self.body.arguments, *(result for op in self.ops() for result in op.results)]
+        return {name: value for value in values if (name := name_of(value))}
+
+    def copy(self) -> "Program":
+        return Program(self.module.clone(ip=False), self.store.subset(self.store), list(self.notices))
+
+    def notice(self, op: ir.OpView, text: str) -> None:
+        """Tells the user about a fallback."""
+        if (line := f"{node_name(op)}: {text}") not in self.notices:
+            self.notices.append(line)
+
+    def constant(self, value: ir.Value | None) -> np.ndarray | None:
+        """The array of a constant, decoded if it is compressed; None for any other value."""
+        return self.array(value) if value is not None and is_constant(value) else None
+
+    def array(self, value: ir.Value) -> np.ndarray:
+        """The array of a value that is known to be constant."""
+        op = producer(value)
+        if kind(op) == "Constant":
+            return np.asarray(onnx_attribute(op, "value"))
+        if kind(op) == "Transpose":
+            return self.array(op.operands[0]).transpose(order_of(op))
+        return reference.evaluate(op, self.array, self.store)[0]
+
+    def scalar(self, value: ir.Value | None) -> float | None:
+        """The number in a constant of one element."""
+        array = self.constant(value)
+        return float(array.item()) if array is not None and array.size == 1 else None
+
+    def weight(self, name: str, array: np.ndarray, bits: int = 8) -> ir.Value:
+        """Adds an array to the store, packed if it has fewer than 8 bits, and an op that reads it."""
+        key = self.store.add(name, pack(array, bits) if bits < 8 else array)
+        op = ops.Weight(to_attribute(key), tensor_type(array.shape, array.dtype))
+        write(op, "bits", bits if bits < 8 else None)
+        return op.output
+
+    def sweep(self, keep: Iterable[str] = ()) -> None:
+        """Removes the ops whose results nothing uses, and the tensors that no op reads."""
+        keys = {*keep, *read(self.module, PARAMETERS, ())}
+        for op in reversed(self.all_ops()):
+            if len(op.results) and not any(True for result in op.results for _ in result.uses):
+                op.erase()
+            elif isinstance(op, ops.Weight):
+                keys.add(read(op, "key"))
+        self.store = self.store.subset(key for key in self.store if key in keys)

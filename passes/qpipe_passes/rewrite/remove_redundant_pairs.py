@@ -1,0 +1,33 @@
+"""Removes roundings that change nothing.
+
+- A quantize of a dequantize with the same parameters gives back the codes.
+- Equal quantizes of one value are one, and so are equal dequantizes.
+
+A dequantize of a quantize is the rounding itself, and always stays.
+"""
+
+from dataclasses import dataclass
+
+from torch_mlir import ir
+
+from qpipe_dialect import ops
+from qpipe_dialect.attributes import read
+from qpipe_passes.base import Pass
+from qpipe_passes.graph import codes_of, replace
+from qpipe_passes.program import Program
+
+
+@dataclass(frozen=True)
+class RemoveRedundantPairs(Pass):
+    name = "remove-redundant-pairs"
+
+    def __call__(self, program: Program) -> None:
+        seen: dict[object, ir.Value] = {}
+        for op in program.ops():
+            if not isinstance(op, ops.Quantize | ops.Dequantize):
+                continue
+            quantization = read(op, "quantization")
+            codes, earlier = codes_of(op.input)
+            same = codes if earlier == quantization else seen.setdefault((op.input, quantization), op.output)
+            if same != op.output:
+                replace(op.output, same)
