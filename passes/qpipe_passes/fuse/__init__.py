@@ -1,0 +1,1 @@
+"""Passes that gather ONNX ops into fused `qpipe` ops."""

@@ -1,0 +1,109 @@
+"""Fuses `softmax(query @ key * scale + mask) @ value` into one op, so that the scores never leave the cache."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch_mlir import ir
+
+from qpipe_dialect import ops
+from qpipe_dialect.attributes import read, to_attribute
+from qpipe_dialect.records import Step
+from qpipe_dialect.tensors import dtype_of, is_float32, shape_of, tensor_type
+from qpipe_passes.base import Pass
+from qpipe_passes.graph import (
+    before,
+    kind,
+    literal,
+    only_user,
+    onnx_attribute,
+    onnx_op,
+    order_of,
+    producer,
+    replace,
+    transpose,
+)
+from qpipe_passes.program import Program
+
+_SWAP_HEADS = (0, 2, 1, 3)
+
+
+@dataclass(frozen=True)
+class AttentionPattern:
+    scores: Any  # the first product
+    output: Any  # the second
+    query: ir.Value
+    key: ir.Value  # [batch, head, feature, token]
+    mask: ir.Value | None
+    scale: float
+
+
+def _unscaled(program: Program, value: ir.Value) -> tuple[ir.Value, float]:
+    """Looks through products with a constant."""
+    factor = 1.0
+    while kind(op := producer(value)) in ("Mul", "Div") and only_user(value) is not None:
+        side = 1 if kind(op) == "Mul" and shape_of(op.operands[1]) == shape_of(value) else 0
+        number = program.scalar(op.operands[1 - side])
+        if not number or op.operands[side].type != value.type:
+            break
+        value, factor = op.operands[side], factor * (number if kind(op) == "Mul" else 1 / number)
+    return value, factor
+
+
+def match_attention(program: Program, softmax: Any) -> AttentionPattern | None:
+    if kind(softmax) != "Softmax" or not is_float32(softmax.result) or len(shape_of(softmax.result)) != 4:
+        return None
+    output, logits = only_user(softmax.result), softmax.operands[0]
+    if onnx_attribute(softmax, "axis", -1) not in (-1, 3) or kind(output) != "MatMul":
+        return None
+    splits: list[tuple[ir.Value, ir.Value | None]] = [(logits, None)]
+    if kind(add := producer(logits)) == "Add" and only_user(logits) is not None:
+        splits = [tuple(add.operands), tuple(add.operands)[::-1]]
+    for scaled, mask in splits:
+        product, scale = _unscaled(program, scaled)
+        scores = producer(product)
+        if kind(scores) != "MatMul" or only_user(product) is None or product.type != logits.type:
+            continue
+        (query, query_scale), (key, key_scale) = (_unscaled(program, value) for value in scores.operands)
+        shapes = [shape_of(value) for value in (query, key, output.operands[1])]
+        alike = all(len(shape) == 4 and shape[:2] == shape_of(logits)[:2] for shape in shapes)
+        if alike and output.operands[0] == softmax.result and shapes[0][3] and shapes[1][2] and shapes[2][3]:
+            return AttentionPattern(scores, output, query, key, mask, scale * query_scale * key_scale)
+    return None
+
+
+def _view(value: ir.Value, order: tuple[int, ...] = (0, 1, 2, 3)) -> tuple[ir.Value, bool]:
+    """`value` transposed by `order`, as a tensor that the op can read in place, and whether its tokens come first."""
+    while kind(op := producer(value)) == "Transpose":
+        value, order = op.operands[0], tuple(order_of(op)[axis] for axis in order)
+    return (value, True) if order == _SWAP_HEADS else (transpose(value, order), False)
+
+
+def _fuse(pattern: AttentionPattern) -> None:
+    result, steps, mask = pattern.output.result, [], pattern.mask
+    swap, closer = None, only_user(result)
+    if isinstance(closer, ops.Quantize):
+        result, steps = closer.output, [Step("quantize", quantization=read(closer, "quantization"))]
+    if kind(user := only_user(result)) == "Transpose" and order_of(user) == _SWAP_HEADS:
+        result, swap = user.result, user
+    with before(pattern.output):
+        views = [_view(pattern.query), _view(pattern.key, (0, 1, 3, 2)), _view(pattern.output.operands[1])]
+        if mask is not None and (missing := 4 - len(shape_of(mask))):
+            widened = tensor_type((1,) * missing + shape_of(mask), dtype_of(mask))
+            mask = onnx_op("Unsqueeze", [mask, literal(np.arange(missing))], widened)
+        tokens_first = [*(first for _, first in views), swap is not None]
+        attributes = map(to_attribute, (pattern.scale, tokens_first))
+        fused = ops.Attention(
+            *(value for value, _ in views), mask, *attributes, result.type, epilogue=to_attribute(steps)
+        )
+    replace(result, fused.output)
+
+
+@dataclass(frozen=True)
+class FuseAttention(Pass):
+    name = "fuse-attention"
+
+    def __call__(self, program: Program) -> None:
+        for op in program.ops():
+            if pattern := match_attention(program, op):
+                _fuse(pattern)

@@ -1,0 +1,20 @@
+"""Makes a Gather from a compressed table decode only the rows that it reads."""
+
+from dataclasses import dataclass
+
+from qpipe_dialect import ops
+from qpipe_passes.base import Pass
+from qpipe_passes.graph import before, kind, producer, replace
+from qpipe_passes.op_table import weight_axes
+from qpipe_passes.program import Program
+
+
+@dataclass(frozen=True)
+class FuseGather(Pass):
+    name = "fuse-gather"
+
+    def __call__(self, program: Program) -> None:
+        for op in program.ops():
+            if kind(op) == "Gather" and weight_axes(op, 0) and isinstance(producer(op.operands[0]), ops.CONSTEXPR):
+                with before(op):
+                    replace(op.result, ops.Gather(*op.operands, op.result.type).output)

@@ -1,0 +1,1 @@
+"""Passes that remove the transposes around channels-last ops."""

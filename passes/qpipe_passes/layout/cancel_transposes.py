@@ -1,0 +1,117 @@
+"""Sinks transposes towards the outputs, until they meet their inverse and vanish.
+
+An op that does not care about the order of its axes is rebuilt on the untransposed values, and the transpose moves to
+its result. So a network of convolutions stays channels-last from its first layer to its last.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch_mlir import ir
+
+from qpipe_dialect.attributes import to_attribute
+from qpipe_dialect.tensors import dtype_of, is_tensor, shape_of, tensor_type
+from qpipe_passes.base import Pass
+from qpipe_passes.graph import (
+    ONNX_ATTRIBUTE,
+    before,
+    inverse,
+    is_constant,
+    kind,
+    literal,
+    node_name,
+    onnx_attribute,
+    onnx_op,
+    operand,
+    order_of,
+    producer,
+    rebuild,
+    replace,
+    transpose,
+)
+from qpipe_passes.op_table import ELEMENTWISE
+from qpipe_passes.program import Program
+
+Order = tuple[int, ...]
+
+
+def _pending(value: ir.Value) -> Order | None:
+    """The order of the transpose that makes `value`, if it is one of a computed tensor."""
+    return order_of(producer(value)) if kind(producer(value)) == "Transpose" and not is_constant(value) else None
+
+
+def _type_before(value: ir.Value, order: Order) -> ir.Type:
+    return tensor_type([shape_of(value)[axis] for axis in inverse(order)], dtype_of(value))
+
+
+class _Sinker:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.made: dict[tuple[ir.Value, Order], ir.Value] = {}
+
+    def transposed(self, value: ir.Value, order: Order) -> ir.Value:
+        if earlier := _pending(value):
+            value, order = producer(value).operands[0], tuple(earlier[axis] for axis in order)
+        if (value, order) not in self.made:
+            self.made[value, order] = transpose(value, order)
+        return self.made[value, order]
+
+    def operand_before(self, op: Any, value: ir.Value, order: Order) -> ir.Value | None:
+        """`value` in the order from before the transpose, if that takes no new copy of a large tensor."""
+        if not is_tensor(value) or not shape_of(value):
+            return value
+        if _pending(value) == order:
+            return producer(value).operands[0]
+        if (array := self.program.constant(value)) is not None and kind(producer(value)) in (
+            "Constant",
+            "qpipe.weight",
+        ):
+            array = array.reshape((1,) * (len(order) - array.ndim) + array.shape).transpose(inverse(order))
+            return self.program.weight(f"{node_name(op)}.operand", array)
+        if len(shape_of(value)) == len(order) and sum(size != 1 for size in shape_of(value)[1:]) <= 1:
+            return self.transposed(value, inverse(order))
+        return None
+
+    def elementwise(self, op: Any, order: Order) -> ir.Value | None:
+        operands = [self.operand_before(op, value, order) for value in op.operands]
+        if any(value is None for value in operands) or len(shape_of(op.result)) != len(order):
+            return None
+        moved = rebuild(op, operands, [_type_before(op.result, order)])
+        if kind(op) == "Concat":
+            moved.attributes[f"{ONNX_ATTRIBUTE}axis"] = to_attribute(order[onnx_attribute(op, "axis")], signed=True)
+        return transpose(moved.result, order)
+
+    def mean(self, op: Any, order: Order) -> ir.Value | None:
+        axes = np.arange(2, len(order)) if kind(op) == "GlobalAveragePool" else self.program.constant(operand(op, 1))
+        if axes is None or not axes.size:
+            return None
+        operands = [producer(op.operands[0]).operands[0], literal(np.sort(np.array(order)[axes]))]
+        if onnx_attribute(op, "keepdims", 1):
+            return transpose(onnx_op("ReduceMean", operands, _type_before(op.result, order), keepdims=1), order)
+        kept = list(np.delete(order, axes))
+        return onnx_op("ReduceMean", operands, op.result.type, keepdims=0) if kept == sorted(kept) else None
+
+    def sink(self, op: Any) -> ir.Value | None:
+        if kind(op) == "Transpose" and not is_constant(op.result):
+            if _pending(op.operands[0]) or order_of(op) == tuple(sorted(order_of(op))):
+                return self.transposed(op.operands[0], order_of(op))
+            return self.made.setdefault((op.operands[0], order_of(op)), op.result)
+        order = next(filter(None, map(_pending, op.operands)), None)
+        if order and (kind(op) in ELEMENTWISE or kind(op) == "Concat"):
+            return self.elementwise(op, order)
+        if order and kind(op) in ("ReduceMean", "GlobalAveragePool"):
+            return self.mean(op, order)
+        return None
+
+
+@dataclass(frozen=True)
+class CancelTransposes(Pass):
+    name = "cancel-transposes"
+
+    def __call__(self, program: Program) -> None:
+        sinker = _Sinker(program)
+        for op in program.ops():
+            with before(op):
+                if (value := sinker.sink(op)) is not None and value != op.result:
+                    replace(op.result, value)
