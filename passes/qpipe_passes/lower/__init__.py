@@ -1,0 +1,1 @@
+"""Lowers `qpipe` ops to what IREE compiles: portable linalg, or generated CPU kernels."""

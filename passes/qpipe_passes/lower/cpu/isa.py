@@ -1,0 +1,82 @@
+"""Instruction sets, described by their vector width and their dot products."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from qpipe_passes.lower.expr import Expr, constant, fma, intrinsic, maximum, minimum
+
+
+def _adjacent_products(x: Expr, weights: Expr, count: int) -> Expr:
+    """The sum of each `count` adjacent products, in int32."""
+    products = x.astype(np.int32) * weights.astype(np.int32)
+    first, *rest = (products.shuffle(range(start, products.lanes or 0, count)) for start in range(count))
+    return sum(rest, first)
+
+
+def _vpdpbusd(isa: "Isa", total: Expr, x: Expr, weights: Expr) -> Expr:
+    if isa.plain:
+        return total + _adjacent_products(x, weights, 4)
+    return intrinsic(f"llvm.x86.avx512.vpdpbusd.{32 * isa.lanes}", [total, x, weights], np.int32, isa.lanes)
+
+
+def _vpmaddwd(isa: "Isa", total: Expr, x: Expr, weights: Expr) -> Expr:
+    if isa.plain:
+        return total + _adjacent_products(x, weights, 2)
+    return total + intrinsic("llvm.x86.avx2.pmadd.wd", [x, weights], np.int32, isa.lanes)
+
+
+def _vpmaddubsw(isa: "Isa", total: Expr, x: Expr, weights: Expr) -> Expr:
+    if isa.plain:
+        pairs = minimum(maximum(_adjacent_products(x, weights, 2), -32768), 32767).astype(np.int16)
+    else:
+        pairs = intrinsic("llvm.x86.avx2.pmadd.ub.sw", [x, weights], np.int16, 2 * isa.lanes)
+    return _vpmaddwd(isa, total, pairs, constant(1, np.int16, 2 * isa.lanes))
+
+
+@dataclass(frozen=True)
+class Dot:
+    """Adds to each lane of a total the products of four bytes of a row with that lane's weights."""
+
+    multiply: Callable[["Isa", Expr, Expr, Expr], Expr]
+    row_type: type
+    weight_type: type  # in registers
+    sum_type: type
+    spare: int  # registers that it needs besides the totals, the weights and the row
+    saturates: bool = False  # unless the same-signed weights of each pair add up to at most 128
+
+    @property
+    def depth(self) -> int:
+        return 4 // np.dtype(self.row_type).itemsize
+
+
+FLOAT = Dot(lambda _, total, x, weights: fma(x, weights, total), np.float32, np.float32, np.float32, 0)
+VNNI = Dot(_vpdpbusd, np.uint8, np.int8, np.int32, 0)
+BYTE_PAIRS = Dot(_vpmaddubsw, np.uint8, np.int8, np.int32, 2, saturates=True)
+WORD_PAIRS = Dot(_vpmaddwd, np.int16, np.int16, np.int32, 1)
+
+
+@dataclass(frozen=True)
+class Isa:
+    name: str
+    features: tuple[str, ...]
+    lanes: int  # of 32 bits
+    registers: int
+    vectors: int  # across the widest tile
+    dot: Dot
+    exact_dot: Dot  # for weights on which `dot` would saturate too often
+    plain: bool = False  # spell each instruction in plain arithmetic, so that any machine can test the kernels
+
+    def spelled_out(self) -> "Isa":
+        return replace(self, plain=True)
+
+
+_AVX512 = ("avx512f", "avx512bw", "avx512vl", "avx512dq")
+ISAS = {  # best first
+    isa.name: isa
+    for isa in (
+        Isa("avx512-vnni", (*_AVX512, "avx512vnni"), 16, 32, 4, VNNI, VNNI),
+        Isa("avx2", ("avx2", "fma", "f16c"), 8, 16, 2, BYTE_PAIRS, WORD_PAIRS),
+    )
+}

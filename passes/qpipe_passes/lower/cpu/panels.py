@@ -1,0 +1,122 @@
+"""Weights packed into panels of columns, and the loop that multiplies a tile of rows by one panel."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from qpipe_passes.lower.control import fold
+from qpipe_passes.lower.cpu.isa import Dot, Isa
+from qpipe_passes.lower.cpu.kernel import CACHE_LINE, Buffer
+from qpipe_passes.lower.expr import INDEX, Expr, Index, ceil_div, constant, select, vector_of
+
+Totals = list[Expr]  # row by row, one for each vector of the panel
+
+_MOST_EXTRAS = 0.2  # extra steps for each ordinary one, beyond which 16-bit weights are faster
+
+
+@dataclass(frozen=True)
+class Panels:
+    """[panel, step, column, depth of the dot product]: the order in which the loop reads them."""
+
+    isa: Isa
+    dot: Dot
+    vectors: int
+    steps: int
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.isa.lanes
+
+    @property
+    def scratch(self) -> int:
+        """Bytes that `prepare` needs."""
+        return 0
+
+    def pack(self, weights: np.ndarray) -> np.ndarray:
+        """From [group, column, depth]. Each group gets whole panels."""
+        _, columns, depth = weights.shape
+        padded = np.pad(weights, ((0, 0), (0, -columns % self.width), (0, self.steps * self.dot.depth - depth)))
+        return np.ascontiguousarray(padded.reshape(-1, self.width, self.steps, self.dot.depth).transpose(0, 2, 1, 3))
+
+    def prepare(self, buffers: Sequence[Buffer], panel: Expr, scratch: Buffer) -> None:
+        """Runs once before a block of rows meets a panel."""
+
+    def row_vector(self, row: Buffer, step: Index) -> Expr:
+        return row.view(np.int32).load(step, 1).broadcast(self.isa.lanes).view(self.dot.row_type)
+
+    def multiply(self, weights: Buffer, rows: Sequence[Buffer], ahead: Buffer | None, pace: int) -> Totals:
+        """While it works, it prefetches `pace` bytes for each step, starting at `ahead`."""
+        count = self.isa.lanes * self.dot.depth
+        unroll = next(factor for factor in (4, 2, 1) if self.steps % factor == 0)
+
+        def advance(first: Expr, totals: Totals) -> Totals:
+            if ahead is not None:
+                for line in range(ceil_div(unroll * pace, CACHE_LINE)):
+                    ahead.prefetch(first * pace + line * CACHE_LINE)
+            for step in (first + offset for offset in range(unroll)):
+                starts = ((step * self.vectors + vector) * count for vector in range(self.vectors))
+                vectors = [weights.load(start, count).astype(self.dot.weight_type) for start in starts]
+                earlier, totals = iter(totals), []
+                for row in rows:
+                    x = self.row_vector(row, step)
+                    totals += [self.dot.multiply(self.isa, next(earlier), x, vector) for vector in vectors]
+            return totals
+
+        zeros = [constant(0, self.dot.sum_type, self.isa.lanes)] * (len(rows) * self.vectors)
+        return fold(0, self.steps, unroll, zeros, advance)
+
+    def sums(
+        self, buffers: Sequence[Buffer], panel: Expr, scratch: Buffer, rows: Sequence[Buffer], tile: Expr, tiles: int
+    ) -> Totals:
+        """Of one tile of rows, out of `tiles`. Between them, the tiles prefetch the next panel."""
+        size = self.steps * self.width * self.dot.depth
+        weights = buffers[0] + panel * size
+        pace = ceil_div(self.width * self.dot.depth * weights.dtype.itemsize, tiles)
+        return self.multiply(weights, rows, (weights + size).view(np.int8) + tile * (pace * self.steps), pace)
+
+
+def risky_pairs(weights: np.ndarray) -> np.ndarray:
+    """Which pairs along the last axis could overflow a 16-bit sum of products with bytes."""
+    even = weights[..., : weights.shape[-1] // 2 * 2]
+    return np.abs(even[..., 0::2].astype(np.int16) + even[..., 1::2]) > 128
+
+
+def saturates_often(weights: np.ndarray, isa: Isa) -> bool:
+    return bool(np.count_nonzero(risky_pairs(weights)) > _MOST_EXTRAS * weights.size / (4 * isa.lanes))
+
+
+@dataclass(frozen=True)
+class PanelsWithExtras(Panels):
+    """Makes a saturating dot product exact: the second weight of each risky pair moves to a list of extra steps.
+
+    The list starts with where each vector's entries begin. An entry is `step << 16 | byte of the vector << 8 | weight`.
+    """
+
+    def split(self, packed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        vectors: Any = packed.reshape(len(packed), self.steps, self.vectors, -1).transpose(0, 2, 1, 3)
+        panel, vector, step, pair = np.nonzero(risky_pairs(vectors))
+        moved = panel, vector, step, 2 * pair + 1
+        entries = step << 16 | moved[3] << 8 | vectors[moved].view(np.uint8)
+        vectors[moved] = 0
+        count = len(packed) * self.vectors + 1
+        starts = count + np.searchsorted(panel * self.vectors + vector, np.arange(count))
+        return packed, np.concatenate([starts, entries]).astype(np.uint32)
+
+    def sums(
+        self, buffers: Sequence[Buffer], panel: Expr, scratch: Buffer, rows: Sequence[Buffer], tile: Expr, tiles: int
+    ) -> Totals:
+        totals, entries = super().sums(buffers, panel, scratch, rows, tile, tiles), buffers[1]
+
+        def extra(at: Expr, column: Totals) -> Totals:
+            entry, positions = entries + at, vector_of(np.arange(4 * self.isa.lanes, dtype=np.int8))
+            weights = select(positions.equals(entry.view(np.int8)[1]), entry.view(np.int8)[0], 0)
+            step = entry.view(np.uint16)[1].astype(INDEX)
+            pairs = zip(column, rows, strict=True)
+            return [self.dot.multiply(self.isa, total, self.row_vector(row, step), weights) for total, row in pairs]
+
+        for vector in range(self.vectors):
+            start, stop = (entries[panel * self.vectors + vector + end].astype(INDEX) for end in (0, 1))
+            totals[vector :: self.vectors] = fold(start, stop, 1, totals[vector :: self.vectors], extra)
+        return totals

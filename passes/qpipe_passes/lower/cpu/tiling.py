@@ -1,0 +1,34 @@
+"""Chooses the sizes of tiles, which live in registers, and of blocks, which live in cache."""
+
+from qpipe_passes.lower.cpu.isa import Dot, Isa
+from qpipe_passes.lower.expr import Index, ceil_div
+
+_TALLEST = 12
+_SMALL_WEIGHTS = 128 << 10  # these stay in a core's own cache from one block to the next
+_SMALL_BLOCK = 16 << 10
+_LARGE_BLOCK = 256 << 10
+_DYNAMIC_ROWS = 128  # what a block is sized for when the number of rows is not known
+
+
+def panel_vectors(isa: Isa, columns: int) -> int:
+    """The widest panel that adds little padding."""
+    needed = ceil_div(columns, isa.lanes)
+    return min(
+        range(min(2, needed), min(isa.vectors, needed) + 1), key=lambda count: ceil_div(needed, count) * (count + 0.3)
+    )
+
+
+def tile_rows(isa: Isa, dot: Dot, vectors: int, rows: Index) -> int:
+    """The height with the least work, counting the rows that the last tile repeats and the loads of weights."""
+    tallest = min(_TALLEST, (isa.registers - vectors - 1 - dot.spare) // vectors)
+    if not isinstance(rows, int):
+        return tallest
+    return min(range(1, tallest + 1), key=lambda height: ceil_div(rows, height) * (height + 0.5))
+
+
+def block_tiles(rows: Index, height: int, row_bytes: int, weight_bytes: int) -> int:
+    """Large weights are read once for each block, so they get large blocks."""
+    budget = _SMALL_BLOCK if weight_bytes <= _SMALL_WEIGHTS else _LARGE_BLOCK
+    tiles = ceil_div(rows if isinstance(rows, int) else _DYNAMIC_ROWS, height)
+    blocks = ceil_div(tiles, max(2, min(budget // row_bytes, 2 * _DYNAMIC_ROWS) // height))
+    return ceil_div(tiles, blocks)

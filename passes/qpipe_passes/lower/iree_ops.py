@@ -1,0 +1,135 @@
+"""IREE's own ops. The bindings do not register them, so they are built in generic form."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from torch_mlir import ir
+from torch_mlir.dialects import builtin, func
+
+from qpipe_dialect.attributes import to_attribute
+from qpipe_passes.lower.expr import INDEX, Expr, constant, index, mlir_type, select
+
+PARAMETER_SCOPE = "model"
+
+
+def create(
+    name: str, operands: Sequence[ir.Value] = (), results: Sequence[ir.Type] = (), regions: int = 0, **attributes: Any
+) -> Any:
+    named = {key: to_attribute(value) for key, value in attributes.items()}
+    return ir.Operation.create(name, list(results), list(operands), named, regions=regions)
+
+
+def _symbol(name: str) -> ir.Attribute:
+    return ir.FlatSymbolRefAttr.get(name)
+
+
+def _segments(*groups: Sequence[Any]) -> ir.Attribute:
+    return ir.DenseI32ArrayAttr.get([len(group) for group in groups])
+
+
+def define_global(name: str, kind: ir.Type, *, parameter: bool = False) -> None:
+    """A `parameter` is read from the weight store's entry of the same name."""
+    value = f'#flow.parameter.named<"{PARAMETER_SCOPE}"::"{name}"> : {kind}'
+    initial: dict[str, Any] = {"initial_value": ir.Attribute.parse(value)} if parameter else {}
+    create("util.global", sym_name=name, sym_visibility="private", type=ir.TypeAttr.get(kind), **initial)
+
+
+def load_global(name: str, kind: ir.Type) -> ir.Value:
+    return create("util.global.load", [], [kind], 0, **{"global": _symbol(name)}).result
+
+
+def store_global(name: str, value: ir.Value) -> None:
+    create("util.global.store", [value], [], 0, **{"global": _symbol(name)})
+
+
+def barrier(value: ir.Value) -> ir.Value:
+    """Hides a constant, which IREE would otherwise decode ahead of time and keep dense."""
+    return create("util.optimization_barrier", [value], [value.type]).result
+
+
+@contextmanager
+def initializer() -> Iterator[None]:
+    """Code that runs when the module is loaded."""
+    op = create("util.initializer", regions=1, function_type=ir.TypeAttr.get(ir.FunctionType.get([], [])))
+    with ir.InsertionPoint(op.regions[0].blocks.append()):
+        yield
+        create("util.return")
+
+
+def query_device(category: str, key: str, dtype: type, default: int) -> Expr:
+    device = create("hal.devices.get", [index(0).value], [ir.Type.parse("!hal.device")]).result
+    kind = mlir_type(dtype)
+    fallback = ir.IntegerAttr.get(kind, default)
+    query = create(
+        "hal.device.query", [device], [mlir_type(bool), kind], category=category, key=key, default_value=fallback
+    )
+    return Expr(query.results[1], np.dtype(dtype))
+
+
+def check(holds: Expr, message: str) -> None:
+    """Fails the call, or the load, with `message` unless the condition holds."""
+    failed_precondition = 9
+    create("util.status.check_ok", [select(holds, constant(0, np.int32), failed_precondition).value], message=message)
+
+
+def reshape(value: ir.Value, sizes: Sequence[Expr], kind: ir.Type, new_sizes: Sequence[Expr]) -> ir.Value:
+    """The sizes are those of the dynamic dimensions."""
+    operands = [value, *(size.value for size in (*sizes, *new_sizes))]
+    return create(
+        "flow.tensor.reshape", operands, [kind], operandSegmentSizes=_segments([value], sizes, new_sizes)
+    ).result
+
+
+def define_executable(
+    name: str, bindings: int, numbers: int, body: Callable[[list[ir.Value], list[Expr]], None]
+) -> None:
+    """A kernel that takes `numbers` indices, then its bindings. The dispatch says how many workgroups run it."""
+    executable = create("stream.executable", regions=1, sym_name=name, sym_visibility="private")
+    with ir.InsertionPoint(executable.regions[0].blocks.append()):
+        export = create("stream.executable.export", regions=1, sym_name=name, function_ref=_symbol(name))
+        counts = export.regions[0].blocks.append(mlir_type(INDEX))
+        with ir.InsertionPoint(counts):
+            create("stream.return", [counts.arguments[0], index(1).value, index(1).value])
+        with ir.InsertionPoint(builtin.ModuleOp().body):
+            kinds = [mlir_type(INDEX)] * numbers + [ir.Type.parse("!stream.binding")] * bindings
+            function = func.FuncOp(name, (kinds, []))
+            function.attributes["translation_info"] = ir.Attribute.parse(
+                "#iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>"
+            )
+            with ir.InsertionPoint(function.add_entry_block()):
+                arguments = list(function.arguments)
+                body(arguments[numbers:], [Expr(number, INDEX) for number in arguments[:numbers]])
+                func.ReturnOp([])
+        create("stream.executable.end")
+
+
+def bytes_of(binding: ir.Value, size: Expr) -> ir.Value:
+    kind = ir.MemRefType.get([ir.ShapedType.get_dynamic_size()], mlir_type(np.int8))
+    return create("stream.binding.subspan", [binding, index(0).value, size.value], [kind]).result
+
+
+def workgroup(what: str) -> Expr:
+    """The workgroup's "id", or their "count"."""
+    dimension = ir.IntegerAttr.get(mlir_type(INDEX), 0)
+    return Expr(create(f"stream.dispatch.workgroup.{what}", [], [mlir_type(INDEX)], dimension=dimension).result, INDEX)
+
+
+def dispatch(
+    name: str,
+    workgroups: Expr,
+    arguments: Sequence[ir.Value],
+    argument_sizes: Sequence[Expr],
+    results: Sequence[ir.Type],
+    result_sizes: Sequence[Expr],
+) -> list[ir.Value]:
+    op = create(
+        "flow.dispatch",
+        [workgroups.value, *arguments, *(size.value for size in (*argument_sizes, *result_sizes))],
+        results,
+        entry_points=[ir.SymbolRefAttr.get([name, name])],
+        operandSegmentSizes=_segments([workgroups], arguments, argument_sizes, result_sizes),
+        tied_operands=[ir.IntegerAttr.get(mlir_type(INDEX), -1)] * len(results),
+    )
+    return list(op.results)

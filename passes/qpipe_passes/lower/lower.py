@@ -1,0 +1,83 @@
+"""Replaces every `qpipe` op, leaving a module that IREE compiles. The store then holds only its parameters."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from qpipe_dialect import ops
+from qpipe_dialect.attributes import write
+from qpipe_dialect.errors import Error, suggest
+from qpipe_passes.base import Pass
+from qpipe_passes.graph import before, kind, replace, users
+from qpipe_passes.lower.cpu import select
+from qpipe_passes.lower.cpu.isa import ISAS, Isa
+from qpipe_passes.lower.portable import constants, contraction, expand, rounding, windows
+from qpipe_passes.lower.state import Lowering
+from qpipe_passes.lower.tensor import Tensor
+from qpipe_passes.program import PARAMETERS, Program
+
+PORTABLE = "portable"
+
+_LINALG: dict[type, Callable[[Lowering, Any], Tensor]] = {
+    ops.Quantize: rounding.lower_rounding,
+    ops.Dequantize: rounding.lower_rounding,
+    ops.Gather: constants.lower_gather,
+    ops.MatMul: contraction.lower_contraction,
+    ops.Conv: contraction.lower_contraction,
+    ops.MaxPool: windows.lower_max_pool,
+}
+_EXPANSIONS = {ops.LayerNorm: expand.expand_layer_norm, ops.Attention: expand.expand_attention}
+_KERNELS: dict[type, Callable[[Lowering, Isa, Any], list[Tensor]]] = {
+    ops.MatMul: select.lower_contraction,
+    ops.Conv: select.lower_contraction,
+    ops.MaxPool: select.lower_max_pool,
+    ops.LayerNorm: select.lower_layer_norm,
+    ops.Attention: select.lower_attention,
+}
+
+
+@dataclass(frozen=True)
+class Lower(Pass):
+    name = "lower"
+
+    isa: str = PORTABLE  # or the instruction set to generate kernels for
+    plain: bool = False  # spell the instruction set's own instructions in plain arithmetic
+    guard: str = ""  # processor features to check at load, joined by "+"
+
+    def __post_init__(self) -> None:
+        if self.isa != PORTABLE and self.isa not in ISAS:
+            raise Error(f"there is no instruction set {self.isa!r}. {suggest(self.isa, [PORTABLE, *ISAS])}")
+
+    def __call__(self, program: Program) -> None:
+        lowering, isa = Lowering(program), ISAS.get(self.isa)
+        if isa and self.plain:
+            isa = isa.spelled_out()
+        if self.guard:
+            lowering.require(tuple(self.guard.split("+")))
+
+        def substitute(op: Any, tensors: list[Tensor]) -> None:
+            for result, tensor in zip(op.results, tensors, strict=True):
+                replace(result, tensor.to_graph(result))
+
+        for op in program.all_ops():
+            if not isa and type(op) in _EXPANSIONS:
+                with before(op):
+                    for old, new in zip(op.results, _EXPANSIONS[type(op)](op), strict=True):
+                        replace(old, new)
+        for op in program.all_ops():
+            with before(op):
+                if isa and type(op) in _KERNELS:
+                    substitute(op, _KERNELS[type(op)](lowering, isa, op))
+                elif type(op) in _LINALG:
+                    substitute(op, [_LINALG[type(op)](lowering, op)])
+        # Most weights are packed by now. What is still read by other ops is decoded in full, users first.
+        program.sweep(keep=lowering.parameters.values())
+        for op in reversed(program.all_ops()):
+            if isinstance(op, (ops.Weight, *ops.CONSTEXPR)):
+                readers = [user for user in users(op.output) if not isinstance(user, ops.CONSTEXPR)]
+                if readers and isinstance(op, ops.CONSTEXPR):
+                    program.notice(op, f"is decoded in full on each call, since {kind(readers[0])} reads it")
+                if readers:
+                    with before(op):
+                        substitute(op, [constants.lower_constant(lowering, op)])
+        write(program.module, PARAMETERS, list(lowering.parameters.values()))
