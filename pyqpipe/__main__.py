@@ -1,0 +1,3 @@
+from pyqpipe.cli import main
+
+main()

@@ -1,0 +1,111 @@
+"""`calibrate`: runs the float model on samples, and keeps statistics that serve any recipe."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pyqpipe import header
+from pyqpipe.files import StrPath, writing
+from pyqpipe.loading import Source, load
+from pyqpipe.probe import Probe
+from pyqpipe.progress import track, waiting
+from pyqpipe.samples import read_samples
+from pyqpipe.targets import find_target
+from qpipe_dialect.attributes import read
+from qpipe_dialect.context import ir_context
+from qpipe_dialect.errors import Error
+from qpipe_dialect.store import WeightStore
+from qpipe_passes.numerics.statistics import Statistics
+from qpipe_passes.plan.activations import observed_tensors
+
+FORMAT = 1
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Calibration:
+    """The statistics of a model's tensors, by their names."""
+
+    tensors: Mapping[str, Statistics]
+    samples: int
+    source: str  # the digest of the model that they are of
+    notices: tuple[str, ...] = ()
+
+    def save(self, path: StrPath) -> None:
+        """Writes a safetensors file that holds the bins in use."""
+        store = WeightStore()
+        for number, statistics in enumerate(self.tensors.values()):
+            used = np.flatnonzero(statistics.counts)
+            store.add(f"{number}.range", np.array([statistics.low, statistics.high], np.float32))
+            store.add(f"{number}.bins", used.astype(np.uint16))
+            store.add(f"{number}.counts", statistics.counts[used])
+        about = {"statistics": FORMAT, "source": self.source, "samples": self.samples, "tensors": list(self.tensors)}
+        with writing(path) as (temporary,):
+            store.save(temporary, json.dumps(about))
+
+    @staticmethod
+    def load(path: StrPath) -> "Calibration":
+        if not os.path.isfile(path):
+            raise Error(f"{path} is missing. Make it with `pyqpipe calibrate`.")
+        store, label = WeightStore.open(Path(path))
+        try:
+            about, tensors = json.loads(label), {}
+            if about["statistics"] != FORMAT:
+                raise Error(
+                    f"{path} has format {about['statistics']}, and this pyqpipe reads format {FORMAT}. Upgrade pyqpipe."
+                )
+            for number, name in enumerate(about["tensors"]):
+                low, high = store[f"{number}.range"].tolist()
+                tensors[name] = Statistics(low, high)
+                tensors[name].counts[store[f"{number}.bins"]] = store[f"{number}.counts"]
+            return Calibration(tensors, about["samples"], about["source"])
+        except (KeyError, IndexError, TypeError, ValueError):
+            raise Error(f"{path} holds no statistics that can be read. Make it with `pyqpipe calibrate`.") from None
+
+    def __repr__(self) -> str:
+        return f"<Calibration of {len(self.tensors)} tensors on {self.samples} samples>"
+
+
+def _is_statistics_file(source: Any) -> bool:
+    """A safetensors file has JSON after eight bytes of length. No file of samples does."""
+    if not isinstance(source, str | os.PathLike):
+        return False
+    try:
+        with open(source, "rb") as file:
+            return file.read(10)[7:] == b'\0{"'
+    except OSError:
+        return False  # the reader of samples says what is wrong
+
+
+def calibrate(model: Source, samples: Any) -> Calibration:
+    """`samples` is an iterable of input dicts, arrays or tuples, or a path: an .npz, an .npy or a folder of them."""
+    model = load(model)
+    batches = read_samples(samples, model.signature.inputs)
+    with ir_context():
+        tensors = {name: Statistics() for name in observed_tensors(model.program)}
+        source = read(model.program.module, header.SOURCE)
+    with waiting("Compiling for calibration"):
+        probe = Probe(model.program, list(tensors), find_target("cpu")) if tensors else None
+    count = 0
+    for batch in track(batches, "Calibrating"):
+        count += batch.count
+        for name, tensor in (probe.run(batch.inputs) if probe else {}).items():
+            tensors[name].add(batch.unpadded(tensor))
+    return Calibration(tensors, count, source, tuple(batches.notices))
+
+
+def calibration_for(model: Source, source: Any) -> Calibration:
+    """From statistics, a file of them, or samples."""
+    model = load(model)
+    if not isinstance(source, Calibration) and not _is_statistics_file(source):
+        return calibrate(model, source)
+    calibration = source if isinstance(source, Calibration) else Calibration.load(source)
+    with ir_context():
+        if calibration.source != read(model.program.module, header.SOURCE):
+            where = "These statistics are" if source is calibration else f"The statistics in {source} are"
+            raise Error(f"{where} of another model. Calibrate this one.")
+    return calibration

@@ -1,0 +1,77 @@
+"""`compile`: from a model to a `.vmfb` that is whole in itself."""
+
+import tempfile
+from pathlib import Path
+
+from pyqpipe import header
+from pyqpipe.compiled import FORMAT, Compiled
+from pyqpipe.iree_compile import iree_compile
+from pyqpipe.loading import Source, load
+from pyqpipe.targets import Target, find_target
+from qpipe_dialect.attributes import read, write
+from qpipe_dialect.context import ir_context
+from qpipe_dialect.errors import Error
+from qpipe_passes import pipeline
+from qpipe_passes.graph import NAMES, kind, node_name
+from qpipe_passes.lower.iree_ops import PARAMETER_SCOPE
+from qpipe_passes.lower.lower import PORTABLE, Lower
+from qpipe_passes.program import PARAMETERS, Program
+
+_FLAGS = (
+    "--iree-input-type=onnx",
+    "--iree-input-demote-f64-to-f32=false",
+    "--iree-opt-const-eval=false",  # the model was folded when it was loaded, and this would compile it twice
+    "--iree-llvmcpu-stack-allocation-limit=65536",
+    "--iree-llvmcpu-debug-symbols=false",
+    "--iree-vm-bytecode-module-strip-source-map=true",
+    "--iree-parameter-import-maximum-size=9223372036854775807",
+)
+
+
+def compile(model: Source, target: str = "cpu") -> Compiled:
+    """Compiles for `target`: "cpu" for this machine, or one of the variants in docs/targets.md."""
+    chosen, program = find_target(target), load(model).program
+    with ir_context():
+        if read(program.module, PARAMETERS) is not None:
+            raise Error("The model is already lowered. Compile the model from before the pass `lower`.")
+    return build(pipeline.run(program, "fuse"), chosen)
+
+
+def build(fused: Program, target: Target, *, plain: bool = False) -> Compiled:
+    """Compiles a program as it stands after the fuse stage. `plain` is that of the pass `lower`."""
+    folder = tempfile.TemporaryDirectory(prefix="pyqpipe-")
+    source, weights, output = (Path(folder.name) / name for name in ("model.mlir", "model.safetensors", "model.vmfb"))
+    try:
+        with ir_context():
+            program = pipeline.run(fused, ["layout", Lower(target.isa, plain, "+".join(target.features))])
+            _finish(program, target)
+            # IREE has another version of MLIR, and the generic form is the one that does not change.
+            source.write_text(program.module.get_asm(enable_debug_info=True, print_generic_op_form=True), "utf-8")
+        program.store.save(weights, "")
+        notices = program.notices
+        del program  # frees the packed weights before IREE reads them
+        iree_compile(source, output, (*_FLAGS, *target.flags, f"--iree-parameter-import={PARAMETER_SCOPE}={weights}"))
+        weights.unlink()
+    except BaseException as error:
+        folder.cleanup()
+        if isinstance(error, OSError):
+            raise Error(
+                f"Cannot write to {folder.name}: {error}. Free some space, or point TMPDIR elsewhere."
+            ) from None
+        raise
+    if target.isa == PORTABLE:
+        notices.append(f"{target.name} has no tuned kernels, so every op takes the portable lowering")
+    return Compiled(output, keep=folder, notices=notices)
+
+
+def _finish(program: Program, target: Target) -> None:
+    for op in program.all_ops():
+        if kind(op).startswith("qpipe."):  # it would crash IREE
+            raise Error(f"{node_name(op)} is a {kind(op)}, which has no lowering here. Leave it out in the recipe.")
+        write(op, NAMES, None)
+    about = {
+        "qpipe.format": str(FORMAT),
+        "qpipe.signature": read(program.module, header.SIGNATURE),
+        "qpipe.target": target.name,
+    }
+    write(program.main, "iree.reflection", about)

@@ -1,0 +1,1 @@
+"""Writes a model as standard ONNX, with QuantizeLinear and DequantizeLinear."""

@@ -1,0 +1,80 @@
+"""ONNX Runtime as the independent reference. It never serves a compiled model."""
+
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx_ir
+
+from pyqpipe.onnx_export.files import write_model
+from pyqpipe.onnx_export.graph import Exporter
+from qpipe_dialect.context import ir_context
+from qpipe_dialect.errors import Error
+from qpipe_passes.program import Program
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+import onnxruntime
+
+_GIVEN = "@given"
+
+
+def _cause(error: Exception) -> str:
+    return str(error).strip().splitlines()[0][-300:].rstrip(". ")
+
+
+class Reference:
+    def __init__(self, path: Path, *, optimized: bool, keep: object = None) -> None:
+        options, levels = onnxruntime.SessionOptions(), onnxruntime.GraphOptimizationLevel
+        options.graph_optimization_level = levels.ORT_ENABLE_ALL if optimized else levels.ORT_DISABLE_ALL
+        options.log_severity_level = 4
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # the compiled model needs the cores next
+        options.add_session_config_entry("session.x64quantprecision", "1")  # or sums saturate without VNNI
+        onnxruntime.disable_telemetry_events()
+        try:
+            self._session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        except Exception as error:  # its errors share no other base
+            raise Error(
+                f"ONNX Runtime cannot load the model, so there is nothing to compare with: {_cause(error)}."
+            ) from None
+        self._keep = keep
+        self._outputs = [output.name for output in self._session.get_outputs()]
+
+    def run(
+        self, inputs: Mapping[str, np.ndarray], given: Mapping[str, np.ndarray] | None = None
+    ) -> dict[str, np.ndarray]:
+        feeds = {**inputs, **{name + _GIVEN: array for name, array in (given or {}).items()}}
+        try:
+            return dict(zip(self._outputs, self._session.run(None, feeds), strict=True))
+        except Exception as error:
+            raise Error(
+                f"ONNX Runtime cannot run the model: {_cause(error)}. Check that the samples suit it."
+            ) from None
+
+
+def simulate(program: Program, cuts: Sequence[str] = ()) -> Reference:
+    """Runs the exported model unoptimized.
+
+    Each tensor in `cuts` becomes an output, and its users read a `given` value instead: so every stretch between two
+    cuts is computed on its own, and no error travels further.
+    """
+    with ir_context():
+        exporter = Exporter(program)
+        model, known = exporter.export(), program.values_by_name()
+        for name in cuts:
+            value = exporter.values[known[name]]
+            given = onnx_ir.Value(name=name + _GIVEN, type=value.type, shape=value.shape)
+            for node, position in list(value.uses()):
+                node.replace_input_with(position, given)
+            model.graph.inputs.append(given)
+        if cuts:
+            model.graph.outputs.clear()
+            for name in cuts:
+                output = exporter.builder.apply("Identity", exporter.values[known[name]])
+                output.name, output.type = f"{name}@simulated", exporter.values[known[name]].type
+                model.graph.outputs.append(output)
+    folder = tempfile.TemporaryDirectory(prefix="pyqpipe-", ignore_cleanup_errors=True)
+    write_model(model, Path(folder.name) / "model.onnx", limit=0)
+    return Reference(Path(folder.name) / "model.onnx", optimized=False, keep=folder)

@@ -1,0 +1,78 @@
+"""What compression cost: the compiled model's outputs against the float model's, and the thresholds."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from pyqpipe.signature import TensorSpec
+from pyqpipe.validation.metrics import Accuracy, Closeness
+from pyqpipe.validation.report import CompressionVerdict, OutputQuality
+from qpipe_dialect.errors import Error
+
+MIN_SNR = 10.0  # dB. Healthy int8 models have 15 to 35; ruined ones have under 5.
+MAX_ACCURACY_LOSS = 5.0  # points
+# By the output's rank. Embeddings and tokens have many near ties, so even healthy ones change their largest entry.
+_MIN_AGREEMENT = {2: 80.0, 3: 50.0}
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    min_snr: float = MIN_SNR
+    min_agreement: float | None = None
+    max_accuracy_loss: float = MAX_ACCURACY_LOSS
+
+    def __post_init__(self) -> None:
+        if np.isnan([self.min_snr, self.max_accuracy_loss]).any():
+            raise Error("A threshold must be a number, not NaN.")
+        if self.min_agreement is not None and not 0 <= self.min_agreement <= 100:
+            raise Error(f"The least agreement is a percentage from 0 to 100, not {self.min_agreement}.")
+
+
+class Quality:
+    def __init__(self, outputs: Sequence[TensorSpec]) -> None:
+        self._outputs = outputs
+        self.closeness = {spec.name: Closeness() for spec in outputs}
+        self._accuracy: dict[str, tuple[Accuracy, Accuracy]] = defaultdict(lambda: (Accuracy(), Accuracy()))
+
+    def add(
+        self, actual: Mapping[str, np.ndarray], expected: Mapping[str, np.ndarray], labels: np.ndarray | None
+    ) -> None:
+        for name, closeness in self.closeness.items():
+            closeness.add(actual[name], expected[name])
+        if labels is None:
+            return
+        for name in self.closeness:  # the first output that can be a prediction of these labels
+            output = expected[name]
+            is_scores = (
+                output.dtype.kind == "f" and output.ndim > 0 and 1 < output.shape[-1] == output.size / labels.size
+            )
+            if is_scores and labels.max() >= output.shape[-1]:
+                raise Error(
+                    f"There is a label {labels.max()}, but {name!r} has {output.shape[-1]} classes. Count them from 0."
+                )
+            if is_scores or (output.dtype.kind != "f" and output.size == labels.size):
+                for accuracy, outputs in zip(self._accuracy[name], (actual, expected), strict=True):
+                    accuracy.add(outputs[name], labels)
+                return
+        raise Error("No output holds a class, or scores of classes, for each label. Validate without labels.")
+
+    def verdict(self, thresholds: Thresholds) -> CompressionVerdict:
+        results = []
+        for spec in self._outputs:
+            closeness, (ours, theirs), failures = self.closeness[spec.name], self._accuracy[spec.name], []
+            if closeness.snr < thresholds.min_snr:
+                failures.append(f"the signal-to-noise ratio is under {thresholds.min_snr:g} dB")
+            least = (
+                _MIN_AGREEMENT.get(len(spec.shape), 0) if thresholds.min_agreement is None else thresholds.min_agreement
+            )
+            if closeness.agreement is not None and closeness.agreement < least:
+                failures.append(f"the top-1 agreement is under {least:g}%")
+            if 100 * (theirs.right - ours.right) > thresholds.max_accuracy_loss * theirs.count:
+                failures.append(f"the accuracy fell by more than {thresholds.max_accuracy_loss:g} points")
+            figures = closeness.snr, closeness.cosine, closeness.agreement, ours.percent, theirs.percent
+            results.append(OutputQuality(spec.name, *figures, tuple(failures)))
+        if thresholds.min_agreement is not None and all(result.agreement is None for result in results):
+            raise Error("No output holds scores of classes, so there is no top-1 agreement. Use the least SNR instead.")
+        return CompressionVerdict(tuple(results))
