@@ -6,11 +6,11 @@ from typing import Annotated
 
 import typer
 
-from pyqpipe.commands import build, use
+from pyqpipe.commands import build, measure, use
 from qpipe_dialect.errors import Error
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (build.compress, build.compile, use.run, use.validate, build.calibrate, build.opt):
+for command in (*build.COMMANDS, *use.COMMANDS, *measure.COMMANDS):
     app.command()(command)
 
 

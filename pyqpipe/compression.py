@@ -13,7 +13,7 @@ from qpipe_dialect.errors import Error
 from qpipe_passes.pipeline import Pipeline, run
 from qpipe_passes.plan.activations import plan_activations
 from qpipe_passes.plan.nodes import plannable_nodes
-from qpipe_passes.plan.weights import plan_weights
+from qpipe_passes.weights.plan import plan_weights
 
 
 def compress(

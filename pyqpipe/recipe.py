@@ -12,7 +12,8 @@ from typing import Any
 from pyqpipe.files import StrPath
 from pyqpipe.recipe_tables import checked_keys, read_section
 from qpipe_dialect.errors import Error, suggest
-from qpipe_passes.plan.options import ActivationOptions, Node, WeightOptions
+from qpipe_passes.plan.options import ActivationOptions, Node
+from qpipe_passes.weights.options import WeightOptions
 
 FORMAT = 1
 PRESETS: dict[str, tuple[WeightOptions, ActivationOptions]] = {

@@ -5,7 +5,8 @@ from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal
 
 from qpipe_dialect.errors import Error, suggest
-from qpipe_passes.plan.options import ActivationOptions, WeightOptions
+from qpipe_passes.plan.options import ActivationOptions
+from qpipe_passes.weights.options import WeightOptions
 
 _SECTIONS = {"weights": (WeightOptions, "method"), "activations": (ActivationOptions, "scales")}
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number"}

@@ -9,7 +9,7 @@ from typing import Any
 from pyqpipe import header
 from qpipe_dialect import ops
 from qpipe_dialect.attributes import read
-from qpipe_dialect.tensors import shape_of
+from qpipe_dialect.tensors import dtype_of, shape_of
 from qpipe_passes import pipeline
 from qpipe_passes.graph import SKIP, kind, node_name, onnx_attribute
 from qpipe_passes.op_table import CONTRACTIONS
@@ -65,7 +65,7 @@ def multiplies(op: Any) -> int:
     if isinstance(op, ops.Attention):
         keys = shape_of(op.key)[1 if read(op, "tokens_first")[1] else 2]
         return (_count(shape_of(op.query)) + _count(shape_of(op.output))) * _count([keys])
-    if kind(op) not in (*CONTRACTIONS, "qpipe.matmul", "qpipe.conv"):
+    if kind(op) not in (*CONTRACTIONS, "qpipe.matmul", "qpipe.batch_matmul", "qpipe.conv"):
         return 0
     source, weight, result = (shape_of(value) for value in (op.operands[0], op.operands[1], op.result))
     if kind(op) in ("Conv", "qpipe.conv", "ConvTranspose"):
@@ -80,7 +80,7 @@ def summarize(program: Program) -> Summary:
         if (reason := read(op, SKIP))
     )
     fused = pipeline.run(program, "fuse")  # counts what will really run
-    counts = [(multiplies(op), read(op, "quantization") is not None) for op in fused.all_ops()]
+    counts = [(multiplies(op), dtype_of(op.operands[0]).kind != "f") for op in fused.all_ops() if multiplies(op)]
     return Summary(
         read(program.module, header.SOURCE_BYTES, 0),
         sum(array.nbytes for array in program.store.values()),

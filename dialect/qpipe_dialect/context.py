@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from torch_mlir import ir
 from torch_mlir.dialects import torch
 
-from qpipe_dialect import ops
+from qpipe_dialect import ops  # noqa: F401 (defining the ops adds them to the dialect)
+from qpipe_dialect.attributes import Qpipe
 
 _LOCK = threading.RLock()
 
@@ -21,7 +22,7 @@ def _context() -> ir.Context:
     with context, ir.Location.unknown():
         torch.register_dialect(context)
         context.load_all_available_dialects()
-        ops.Qpipe.load()
+        Qpipe.load()
     return context
 
 

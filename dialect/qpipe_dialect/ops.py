@@ -1,7 +1,4 @@
-"""The ops of the `qpipe` dialect. `verifiers` holds their rules, and `reference` their meaning in NumPy.
-
-IRDL has no optional attributes, so those that a docstring calls optional are plain attributes that the verifier checks.
-"""
+"""The ops of the `qpipe` dialect. `verifiers` holds their rules, and `reference` their meaning in NumPy."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,25 +7,19 @@ from torch_mlir import ir
 from torch_mlir.dialects import ext
 
 from qpipe_dialect import verifiers
-from qpipe_dialect.attributes import Qpipe, QuantizationAttr, WindowAttr, read
-from qpipe_dialect.errors import Error
+from qpipe_dialect.attributes import QuantizationAttr, WindowAttr, read
+from qpipe_dialect.base import Op
 from qpipe_dialect.records import BINARY_STEPS, RESIDUAL_STEPS
+from qpipe_dialect.tensors import dtype_of
+from qpipe_dialect.weight_ops import CONSTEXPR as CONSTEXPR
+from qpipe_dialect.weight_ops import AffineDequantize as AffineDequantize
+from qpipe_dialect.weight_ops import Weight as Weight
 
 # The builders take an empty array for a missing one, so it has to be the default.
 _STEPS = ext.attribute(default_factory=lambda: ir.ArrayAttr.get([]))
 
 
-class Op(Qpipe.Operation, traits=[ext.Pure]):
-    def verify_invariants(self) -> bool:
-        try:
-            verifiers.VERIFIERS[self.OPERATION_NAME](self)
-        except Error as error:
-            self.location.emit_error(f"'{self.OPERATION_NAME}' op: {error}")
-            return False
-        return True
-
-
-class Contraction(Op):
+class WithExtras(Op):
     @property
     def extras(self) -> list[ir.Value]:
         """The operand of each binary step of the epilogue."""
@@ -37,11 +28,10 @@ class Contraction(Op):
         return [self.residual if step.kind in RESIDUAL_STEPS else next(vectors) for step in steps]
 
 
-class Weight(Op, name="weight"):
-    """A tensor in the weight store. With the optional `bits`, the store holds it packed."""
-
-    key: ir.StringAttr
-    output: ext.Result[Any]
+class Contraction(WithExtras):
+    @property
+    def is_integer(self) -> bool:
+        return dtype_of(self.input).kind != "f"
 
 
 class Quantize(Op, name="quantize"):
@@ -51,6 +41,8 @@ class Quantize(Op, name="quantize"):
     quantization: QuantizationAttr
     output: ext.Result[Any]
 
+    check = verifiers.quantize
+
 
 class Dequantize(Op, name="dequantize"):
     """`(input - zero_point) * scale`."""
@@ -59,15 +51,32 @@ class Dequantize(Op, name="dequantize"):
     quantization: QuantizationAttr
     output: ext.Result[Any]
 
+    check = verifiers.dequantize
 
-class AffineDequantize(Op, name="constexpr_affine_dequantize"):
-    """`(codes - zero_point) * scale`, with one scale for each block. A `block` of 0 spans its whole axis."""
+
+class DynamicQuantize(Op, name="dynamic_quantize"):
+    """Quantizes to uint8 by the range that the input has in this call, stretched to hold 0.
+
+    The parameters have the input's first axes, and each covers the rest: one for each row, for each sample, or for all.
+    """
+
+    input: ext.Operand[Any]
+    codes: ext.Result[Any]
+    scale: ext.Result[Any]
+    zero_point: ext.Result[Any]
+
+    check = verifiers.dynamic_quantize
+
+
+class DynamicDequantize(Op, name="dynamic_dequantize"):
+    """`(codes - zero_point) * scale`, with the results of a `dynamic_quantize`."""
 
     codes: ext.Operand[Any]
     scale: ext.Operand[Any]
-    zero_point: ext.Operand[Any] | None
-    block: ir.ArrayAttr
+    zero_point: ext.Operand[Any]
     output: ext.Result[Any]
+
+    check = verifiers.dynamic_dequantize
 
 
 class Gather(Op, name="gather"):
@@ -77,11 +86,14 @@ class Gather(Op, name="gather"):
     indices: ext.Operand[Any]
     output: ext.Result[Any]
 
+    check = verifiers.gather
+
 
 class MatMul(Contraction, name="matmul"):
     """`input[..., K]` times `weight[K, N]`, or `weight[N, K]` with the optional `transposed`; then the epilogue.
 
-    With the optional `quantization`, the input holds codes, and the sums are exact in int32.
+    With the optional `quantization`, or a run-time scale and zero point, the input holds codes, and the sums are
+    exact in int32.
     The weight's encoding is the constexpr op that defines it.
     """
 
@@ -91,6 +103,10 @@ class MatMul(Contraction, name="matmul"):
     residual: ext.Operand[Any] | None
     output: ext.Result[Any]
     epilogue: ir.ArrayAttr = _STEPS
+    input_scale: ext.Operand[Any] | None = None
+    input_zero_point: ext.Operand[Any] | None = None
+
+    check = verifiers.matmul
 
 
 class Conv(Contraction, name="conv"):
@@ -104,6 +120,35 @@ class Conv(Contraction, name="conv"):
     groups: ir.IntegerAttr
     output: ext.Result[Any]
     epilogue: ir.ArrayAttr = _STEPS
+    input_scale: ext.Operand[Any] | None = None
+    input_zero_point: ext.Operand[Any] | None = None
+
+    check = verifiers.conv
+
+
+class BatchMatMul(Op, name="batch_matmul"):
+    """`left[..., M, K]` times `right[..., K, N]`, both codes that are computed at run time; then the epilogue."""
+
+    left: ext.Operand[Any]
+    right: ext.Operand[Any]
+    left_quantization: QuantizationAttr
+    right_quantization: QuantizationAttr
+    output: ext.Result[Any]
+    epilogue: ir.ArrayAttr = _STEPS
+
+    check = verifiers.batch_matmul
+
+
+class Elementwise(WithExtras, name="elementwise"):
+    """An epilogue by itself, on floats or, with the optional `quantization`, on codes: a requantize or an add, say."""
+
+    input: ext.Operand[Any]
+    vectors: Sequence[ext.Operand[Any]]
+    residual: ext.Operand[Any] | None
+    output: ext.Result[Any]
+    epilogue: ir.ArrayAttr = _STEPS
+
+    check = verifiers.elementwise
 
 
 class MaxPool(Op, name="max_pool"):
@@ -112,6 +157,8 @@ class MaxPool(Op, name="max_pool"):
     input: ext.Operand[Any]
     window: WindowAttr
     output: ext.Result[Any]
+
+    check = verifiers.max_pool
 
 
 class LayerNorm(Op, name="layer_norm"):
@@ -123,6 +170,8 @@ class LayerNorm(Op, name="layer_norm"):
     epsilon: ir.FloatAttr
     output: ext.Result[Any]
     codes: ext.Result[Any] | None
+
+    check = verifiers.layer_norm
 
 
 class Attention(Op, name="attention"):
@@ -141,5 +190,4 @@ class Attention(Op, name="attention"):
     output: ext.Result[Any]
     epilogue: ir.ArrayAttr = _STEPS
 
-
-CONSTEXPR = (AffineDequantize,)
+    check = verifiers.attention

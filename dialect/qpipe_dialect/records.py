@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+MIN_SCALE = 2.0**-60  # keeps the product of two scales, and each reciprocal, a normal float32
+
 
 @dataclass(frozen=True)
 class Quantization:

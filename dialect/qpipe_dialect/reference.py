@@ -6,17 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from torch_mlir import ir
 
 from qpipe_dialect import ops
 from qpipe_dialect.attributes import read
 from qpipe_dialect.blocks import spread
-from qpipe_dialect.packing import unpack
-from qpipe_dialect.records import BINARY_STEPS, Quantization, Step, Window
+from qpipe_dialect.records import BINARY_STEPS, MIN_SCALE, Quantization, Step, Window
 from qpipe_dialect.store import WeightStore
-from qpipe_dialect.tensors import dtype_of, static_shape
-
-Lookup = Callable[[ir.Value], np.ndarray]
+from qpipe_dialect.tensors import shape_of
+from qpipe_dialect.weight_ops import Lookup
 
 
 def quantize(values: np.ndarray, quantization: Quantization) -> np.ndarray:
@@ -30,14 +27,19 @@ def dequantize(codes: np.ndarray, quantization: Quantization) -> np.ndarray:
     return (codes.astype(np.float32) - quantization.zero_point) * np.float32(quantization.scale)
 
 
-def affine_dequantize(
-    codes: np.ndarray, scale: np.ndarray, zero_point: np.ndarray | None, block: Sequence[int]
-) -> np.ndarray:
-    values = codes.astype(np.float32)
-    if zero_point is not None:
-        values -= spread(zero_point, codes.shape, block)
-    values *= spread(scale, codes.shape, block)
-    return values
+def _leading(parameters: np.ndarray, rank: int) -> np.ndarray:
+    """Run-time parameters line up with a tensor's first axes."""
+    return parameters.reshape(parameters.shape + (1,) * (rank - parameters.ndim))
+
+
+def dynamic_quantize(values: np.ndarray, leading_axes: int) -> list[np.ndarray]:
+    axes = tuple(range(leading_axes, values.ndim))
+    low, high = values.min(axes, initial=0), values.max(axes, initial=0)
+    scale = np.asarray(np.maximum((high - low) / np.float32(255), np.float32(MIN_SCALE)))
+    reciprocal = np.asarray(np.float32(1) / scale)
+    zero_point = np.asarray(np.rint(-low * reciprocal).clip(0, 255))
+    codes = np.rint(values * _leading(reciprocal, values.ndim)) + _leading(zero_point, values.ndim)
+    return [codes.clip(0, 255).astype(np.uint8), scale, zero_point.astype(np.uint8)]
 
 
 def _sigmoid(x: np.ndarray) -> np.ndarray:
@@ -99,13 +101,16 @@ def integer_weight(op: Any, value_of: Lookup) -> tuple[np.ndarray, np.ndarray]:
         codes = codes.astype(np.int16) - spread(value_of(affine.zero_point), codes.shape, block)
     axis = 1 if isinstance(op, ops.MatMul) and not read(op, "transposed") else 0
     scales = spread(value_of(affine.scale), codes.shape, block).astype(np.float32).reshape(-1)
-    return codes, np.broadcast_to(scales * np.float32(read(op, "quantization").scale), codes.shape[axis])
+    if quantization := read(op, "quantization"):
+        scales = scales * np.float32(quantization.scale)
+    return codes, np.broadcast_to(scales, codes.shape[axis])
 
 
 def _contraction(op: Any, value_of: Lookup) -> np.ndarray:
     x, multiplier = value_of(op.input).astype(np.float64), np.ones((), np.float32)  # float64 holds any int32 exactly
-    if quantization := read(op, "quantization"):
-        x -= quantization.zero_point
+    if op.is_integer:
+        quantization = read(op, "quantization")
+        x -= quantization.zero_point if quantization else _leading(value_of(op.input_zero_point), x.ndim)
         weight, multiplier = integer_weight(op, value_of)
     else:
         weight = value_of(op.weight)
@@ -113,7 +118,18 @@ def _contraction(op: Any, value_of: Lookup) -> np.ndarray:
         sums = _convolve(x, weight, read(op, "window"), read(op, "groups"))
     else:
         sums = x @ (weight.T if read(op, "transposed") else weight)
-    return epilogue(sums.astype(np.float32) * multiplier, read(op, "epilogue"), [value_of(v) for v in op.extras])
+    values = sums.astype(np.float32)
+    if op.input_scale is not None:
+        values = values * _leading(value_of(op.input_scale), values.ndim)
+    return epilogue(values * multiplier, read(op, "epilogue"), [value_of(extra) for extra in op.extras])
+
+
+def _batch_matmul(op: Any, value_of: Lookup) -> np.ndarray:
+    left, right = read(op, "left_quantization"), read(op, "right_quantization")
+    sums = (value_of(op.left).astype(np.float64) - left.zero_point) @ (
+        value_of(op.right).astype(np.float64) - right.zero_point
+    )
+    return epilogue(sums.astype(np.float32) * np.float32(left.scale * right.scale), read(op, "epilogue"), [])
 
 
 def _max_pool(x: np.ndarray, window: Window) -> np.ndarray:
@@ -145,17 +161,27 @@ def _attention(op: Any, value_of: Lookup) -> np.ndarray:
 
 def evaluate(op: Any, value_of: Lookup, store: WeightStore) -> list[np.ndarray]:
     """The results of a `qpipe` op. `value_of` gives its operands, and those of its weight's constexpr op."""
+    if isinstance(op, ops.CONSTEXPR):
+        return [op.decode(value_of)]
     match op:
         case ops.Weight():
-            stored, bits = store[read(op, "key")], read(op, "bits")
-            return [unpack(stored, bits, static_shape(op.output), dtype_of(op.output)) if bits else stored]
+            return [op.fetch(store)]
+        case ops.DynamicQuantize():
+            return dynamic_quantize(value_of(op.input), len(shape_of(op.scale)))
+        case ops.DynamicDequantize():
+            codes = value_of(op.codes).astype(np.float32)
+            scale, zero_point = (_leading(value_of(each), codes.ndim) for each in (op.scale, op.zero_point))
+            return [(codes - zero_point) * scale]
+        case ops.BatchMatMul():
+            return [_batch_matmul(op, value_of)]
+        case ops.Elementwise():
+            values, quantization = value_of(op.input), read(op, "quantization")
+            values = dequantize(values, quantization) if quantization else values
+            return [epilogue(values, read(op, "epilogue"), [value_of(extra) for extra in op.extras])]
         case ops.Quantize():
             return [quantize(value_of(op.input), read(op, "quantization"))]
         case ops.Dequantize():
             return [dequantize(value_of(op.input), read(op, "quantization"))]
-        case ops.AffineDequantize():
-            zero_point = None if op.zero_point is None else value_of(op.zero_point)
-            return [affine_dequantize(value_of(op.codes), value_of(op.scale), zero_point, read(op, "block"))]
         case ops.Gather():
             return [value_of(op.table)[value_of(op.indices)]]
         case ops.MatMul() | ops.Conv():

@@ -12,28 +12,27 @@ from torch_mlir.passmanager import PassManager
 from qpipe_dialect.context import first_diagnostic, ir_context
 from qpipe_dialect.errors import Error, suggest
 from qpipe_passes.base import Pass
-from qpipe_passes.fuse.attention import FuseAttention
-from qpipe_passes.fuse.contractions import FuseContractions
-from qpipe_passes.fuse.gather import FuseGather
-from qpipe_passes.fuse.layer_norm import FuseLayerNorm
-from qpipe_passes.fuse.move_codes import MoveCodes
-from qpipe_passes.fuse.pools import FusePools
+from qpipe_passes.fuse import stage as fuse
 from qpipe_passes.layout.cancel_transposes import CancelTransposes
 from qpipe_passes.lower.lower import Lower
 from qpipe_passes.program import Program
-from qpipe_passes.rewrite.compress_weights import CompressWeights
-from qpipe_passes.rewrite.insert_pairs import InsertPairs
-from qpipe_passes.rewrite.remove_redundant_pairs import RemoveRedundantPairs
+from qpipe_passes.rewrite import stage as rewrite
+from qpipe_passes.weights import stage as weights
 
 AnyPass = Callable[[Program], None]
 Pipeline = str | AnyPass | Iterable[str | AnyPass]
 
 STAGES: dict[str, tuple[Pass, ...]] = {
-    "rewrite": (CompressWeights(), InsertPairs(), RemoveRedundantPairs()),
-    "fuse": (MoveCodes(), FuseGather(), FuseAttention(), FuseContractions(), FusePools(), FuseLayerNorm()),
+    "weights": weights.STAGE,
+    "rewrite": (*weights.STAGE, *rewrite.STAGE),
+    "fuse": fuse.STAGE,
     "layout": (CancelTransposes(),),
 }
-PASSES = {step.name: type(step) for stage in (*STAGES.values(), (Lower(),)) for step in stage}
+PASSES = {
+    step.name: type(step)
+    for stage in (*STAGES.values(), weights.ON_REQUEST, rewrite.ON_REQUEST, (Lower(),))
+    for step in stage
+}
 
 _ENTRY = re.compile(r"\s*([\w-]+)\s*(?:\{([^{}]*)\})?\s*(?:,|$)")
 

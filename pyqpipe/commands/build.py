@@ -1,4 +1,4 @@
-"""The commands that make files from a model: compress, compile, calibrate and opt."""
+"""The commands that make files from a model: compress, compile and opt."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -96,22 +96,6 @@ def compile(
     _report(small, output, compiled.notices, as_json)
 
 
-def calibrate(
-    model: ModelPath,
-    calibration: Annotated[Path, typer.Option(metavar="DATA", help="Samples: an .npz, an .npy or a folder of them.")],
-    output: Annotated[Path, output_option("STATS")],
-    shape: Shapes = None,
-    as_json: Json = False,
-) -> None:
-    """Run the float model on samples, and save statistics that serve any recipe."""
-    check_output(output, inputs_of(model, calibration))
-    result = pyqpipe.calibrate(pyqpipe.load(model, parse_shapes(shape)), calibration)
-    result.save(output)
-    show_notices(result.notices)
-    fields = {"files": [str(output)], "tensors": len(result.tensors), "samples": result.samples}
-    show(as_json, fields, f"Wrote {output}: statistics of {len(result.tensors)} tensors on {result.samples} samples")
-
-
 def opt(
     model: ModelPath,
     passes: Annotated[str, typer.Option(metavar="PIPELINE", help="Such as 'fuse,layout,lower{isa=avx2}'.")] = "",
@@ -130,3 +114,6 @@ def opt(
         show_notices(result.save(output))
     else:
         print(result, end="")
+
+
+COMMANDS = (compress, compile, opt)

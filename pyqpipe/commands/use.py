@@ -57,3 +57,6 @@ def validate(
     show(as_json, report.to_dict(), str(report))
     if not report.passed:
         raise typer.Exit(1)
+
+
+COMMANDS = (run, validate)

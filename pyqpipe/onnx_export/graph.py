@@ -9,7 +9,7 @@ from torch_mlir import ir
 
 from pyqpipe import header
 from pyqpipe.onnx_export.builder import Builder
-from pyqpipe.onnx_export.weights import affine_operands
+from pyqpipe.onnx_export.weights import WeightExporter
 from pyqpipe.signature import TensorSpec
 from qpipe_dialect import ops
 from qpipe_dialect.attributes import read
@@ -17,7 +17,6 @@ from qpipe_dialect.errors import Error
 from qpipe_dialect.records import Quantization
 from qpipe_dialect.tensors import dtype_of, is_tensor, shape_of
 from qpipe_passes.graph import kind, name_of, node_name, onnx_attributes
-from qpipe_passes.op_table import weight_axes
 from qpipe_passes.program import Program
 
 OPSET = 21  # the first with blocks in DequantizeLinear
@@ -38,7 +37,7 @@ def _attributes(op: Any, opset: int) -> dict[str, Any]:
             value = onnx_ir.tensor(value)
         elif value == ():
             declared = onnx.defs.get_schema(kind(op), opset).attributes[name].type
-            value = onnx_ir.Attr(name, onnx_ir.AttributeType(declared.value), ())
+            value = onnx_ir.Attr(name, onnx_ir.AttributeType[str(declared).rpartition(".")[2]], ())
         attributes[name] = value
     return attributes
 
@@ -51,7 +50,7 @@ class Exporter:
         graph = onnx_ir.Graph([], [], nodes=[], opset_imports={"": self.opset}, name="main")
         self.builder = Builder(graph, (spec.name for spec in (*self.signature.inputs, *self.signature.outputs)))
         self.values: dict[ir.Value, onnx_ir.Value] = {}
-        self.affine: dict[ir.Value, tuple[list[Any], dict[str, int]]] = {}
+        self.weights = WeightExporter(self.builder, program)
         self.notices: list[str] = []
 
     def parameters(self, name: str, quantization: Quantization) -> list[onnx_ir.Value]:
@@ -65,12 +64,6 @@ class Exporter:
 
     def onnx_op(self, op: Any) -> list[onnx_ir.Value]:
         inputs, attributes, builder = self.operands(op), _attributes(op, self.opset), self.builder
-        operands, blocks = self.affine.get(op.operands[0], ([], {})) if kind(op) == "Gather" else ([], {})
-        if (
-            weight_axes(op, 0) and blocks.get("axis") == 1 and "block_size" in blocks
-        ):  # decode only the rows that are read
-            rows = [builder.apply("Gather", operand, inputs[1]) for operand in operands]
-            return list(builder.node("DequantizeLinear", node_name(op), rows, {**blocks, "axis": -1}))
         if kind(op) == "GroupNormalization" and self.source_opset < 21:  # from then on, one scale for each channel
             channels = shape_of(op.operands[0])[1] or 0
             groups = builder.tensor("groups", np.arange(channels) * attributes["num_groups"] // channels)
@@ -83,15 +76,14 @@ class Exporter:
         name = node_name(op)
         if op.operation.name == "torch.constant.none":
             return []
-        if isinstance(op, ops.Weight) or kind(op) == "Constant":
-            return [self.builder.tensor(read(op, "key") or name_of(op.result) or name, self.program.array(op.result))]
+        if kind(op) == "Constant":
+            return [self.builder.tensor(name_of(op.result) or name, self.program.array(op.result))]
+        if (value := self.weights.convert(op, self.values)) is not None:
+            return [value]
         if isinstance(op, ops.Quantize | ops.Dequantize):
             op_type = "QuantizeLinear" if isinstance(op, ops.Quantize) else "DequantizeLinear"
             inputs = [self.values[op.input], *self.parameters(name, read(op, "quantization"))]
             return list(self.builder.node(op_type, f"{name}/{op_type}", inputs))
-        if isinstance(op, ops.AffineDequantize):
-            self.affine[op.output] = affine_operands(self.builder, self.program, op, self.values[op.codes])
-            return list(self.builder.node("DequantizeLinear", name, *self.affine[op.output]))
         if op.operation.name == "torch.operator":
             return self.onnx_op(op)
         raise Error(f"{name} is a {kind(op)}, which has no form in ONNX. Use the model from before the fuse stage.")

@@ -4,12 +4,15 @@ from typing import Any
 
 import numpy as np
 import onnx_ir
+from torch_mlir import ir
 
 from pyqpipe.onnx_export.builder import Builder
+from qpipe_dialect import ops
 from qpipe_dialect.attributes import read
 from qpipe_dialect.blocks import spread
 from qpipe_dialect.tensors import static_shape
-from qpipe_passes.graph import node_name
+from qpipe_passes.graph import kind, node_name
+from qpipe_passes.op_table import weight_axes
 from qpipe_passes.program import Program
 
 
@@ -40,3 +43,23 @@ def affine_operands(
             builder.tensor(f"{name}.zero_point", arrange(zero_point), codes.dtype.numpy() if codes.dtype else None)
         )
     return operands, attributes
+
+
+class WeightExporter:
+    def __init__(self, builder: Builder, program: Program) -> None:
+        self.builder, self.program = builder, program
+        self._affine: dict[ir.Value, tuple[list[Any], dict[str, int]]] = {}
+
+    def convert(self, op: Any, values: dict[ir.Value, onnx_ir.Value]) -> onnx_ir.Value | None:
+        """The result of a weight, a constexpr op or a Gather from one; None for any other op."""
+        if isinstance(op, ops.Weight):
+            return self.builder.tensor(read(op, "key"), self.program.array(op.output))
+        if isinstance(op, ops.AffineDequantize):
+            self._affine[op.output] = affine_operands(self.builder, self.program, op, values[op.codes])
+            return self.builder.node("DequantizeLinear", node_name(op), *self._affine[op.output])[0]
+        if kind(op) == "Gather" and weight_axes(op, 0) and op.operands[0] in self._affine:
+            operands, blocks = self._affine[op.operands[0]]
+            if blocks.get("axis") == 1 and "block_size" in blocks:  # decode only the rows that are read
+                rows = [self.builder.apply("Gather", operand, values[op.operands[1]]) for operand in operands]
+                return self.builder.node("DequantizeLinear", node_name(op), rows, {**blocks, "axis": -1})[0]
+        return None

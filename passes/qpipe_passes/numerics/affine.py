@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from qpipe_dialect.blocks import reduce_blocks, spread
-from qpipe_dialect.records import Quantization
+from qpipe_dialect.records import MIN_SCALE, Quantization
 
 _SLAB = 1 << 20  # elements that are worked on at once, to keep float64 copies small
 
@@ -42,8 +42,7 @@ def parameters(
         high = np.maximum(-low, high)
         low = -high
     exact = (high - low) / (codes.high - codes.low)
-    # The floor of float32 keeps the product of two scales, and each reciprocal, a normal number.
-    floor = max(float(np.finfo(scale_type).smallest_subnormal), 2.0**-60)
+    floor = max(float(np.finfo(scale_type).smallest_subnormal), MIN_SCALE)
     scale = np.maximum(exact, floor).astype(scale_type)
     clips = scale.astype(np.float64) < exact * (1 - 2**-10)  # a tiny float16 scale has few digits
     scale = np.where(clips, np.nextafter(scale, np.array(np.inf, scale.dtype)), scale)

@@ -20,8 +20,9 @@ from qpipe_passes.op_table import CLAMPS, CONTRACTIONS, passes_through
 from qpipe_passes.patterns import Contraction, find_contractions, why_not_fused
 from qpipe_passes.plan.nodes import node_of
 from qpipe_passes.plan.options import ActivationOptions, Choices
-from qpipe_passes.plan.records import COVERED, GROUPS, OPERANDS, RESULT, Groups, WeightPlan
+from qpipe_passes.plan.records import COVERED, GROUPS, OPERANDS, RESULT, Groups
 from qpipe_passes.program import Program
+from qpipe_passes.weights.encoding import WeightPlan
 
 _MASK_VALUE = 1e30  # anything larger stands for infinity
 

@@ -1,43 +1,16 @@
 """The plan, as it stands in the IR."""
 
-from dataclasses import asdict, dataclass
-
-from torch_mlir import ir
-
-from qpipe_dialect.attributes import read, write
+from qpipe_dialect.attributes import read
 from qpipe_dialect.errors import Error
 from qpipe_dialect.records import Quantization
-from qpipe_passes.graph import node_name
 from qpipe_passes.program import Program
 
-ENCODING = "qpipe.encoding"  # on a weight: a WeightPlan
 GROUPS = "qpipe.groups"  # on the function: the parameters of each group, by its name
 OPERANDS = "qpipe.operands"  # on a node: for each operand, the group that rounds it, or unit
 RESULT = "qpipe.result"  # on a node: the group that rounds its result for all users
 COVERED = (
     "qpipe.covered"  # on a node: a group for its result, which needs no rounding because a later one stands for it
 )
-
-
-@dataclass(frozen=True)
-class WeightPlan:
-    method: str
-    bits: int
-    block: tuple[int, ...]
-    symmetric: bool
-    signed: bool
-
-    def attach(self, op: ir.OpView) -> None:
-        write(op, ENCODING, asdict(self))
-
-    @staticmethod
-    def of(op: ir.OpView) -> "WeightPlan | None":
-        fields = read(op, ENCODING)
-        try:
-            return None if fields is None else WeightPlan(**fields)
-        except TypeError:
-            wanted = ", ".join(WeightPlan.__dataclass_fields__)
-            raise Error(f"{node_name(op)}: {ENCODING} must have the entries {wanted}.") from None
 
 
 class Groups(dict[str, Quantization]):

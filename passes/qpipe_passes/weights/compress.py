@@ -7,8 +7,8 @@ from qpipe_dialect.attributes import read, to_attribute
 from qpipe_passes.base import Pass
 from qpipe_passes.graph import before, replace
 from qpipe_passes.numerics.affine import Codes, quantize_weight
-from qpipe_passes.plan.records import WeightPlan
 from qpipe_passes.program import Program
+from qpipe_passes.weights.encoding import WeightPlan
 
 
 @dataclass(frozen=True)

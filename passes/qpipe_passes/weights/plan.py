@@ -12,9 +12,10 @@ from qpipe_dialect.attributes import write
 from qpipe_dialect.tensors import dtype_of, static_shape
 from qpipe_passes.graph import SKIP, kind, name_of, node_name, order_of, users
 from qpipe_passes.op_table import Axes, weight_axes
-from qpipe_passes.plan.options import MIN_SIZE, Choices, Node, WeightOptions
-from qpipe_passes.plan.records import WeightPlan
+from qpipe_passes.plan.options import Choices, Node
 from qpipe_passes.program import Program
+from qpipe_passes.weights.encoding import WeightPlan
+from qpipe_passes.weights.options import MIN_SIZE, WeightOptions
 
 
 @dataclass(frozen=True)

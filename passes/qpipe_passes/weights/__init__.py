@@ -1,0 +1,1 @@
+"""Chooses an encoding for each weight, and compresses it."""
