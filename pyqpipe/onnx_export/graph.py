@@ -9,6 +9,7 @@ from torch_mlir import ir
 
 from pyqpipe import header
 from pyqpipe.onnx_export.builder import Builder
+from pyqpipe.onnx_export.dynamic import dynamic_dequantize, dynamic_quantize
 from pyqpipe.onnx_export.weights import WeightExporter
 from pyqpipe.signature import TensorSpec
 from qpipe_dialect import ops
@@ -84,6 +85,10 @@ class Exporter:
             op_type = "QuantizeLinear" if isinstance(op, ops.Quantize) else "DequantizeLinear"
             inputs = [self.values[op.input], *self.parameters(name, read(op, "quantization"))]
             return list(self.builder.node(op_type, f"{name}/{op_type}", inputs))
+        if isinstance(op, ops.DynamicQuantize):
+            return dynamic_quantize(self.builder, op, self.values[op.input])
+        if isinstance(op, ops.DynamicDequantize):
+            return [dynamic_dequantize(self.builder, op, self.operands(op))]
         if op.operation.name == "torch.operator":
             return self.onnx_op(op)
         raise Error(f"{name} is a {kind(op)}, which has no form in ONNX. Use the model from before the fuse stage.")

@@ -16,6 +16,7 @@ from qpipe_dialect.records import RESIDUAL_STEPS, Step
 from qpipe_dialect.tensors import dtype_of, shape_of, static_shape, tensor_type
 from qpipe_dialect.verifiers import MAX_INTEGER_DEPTH, has_integer_codes
 from qpipe_passes.base import Pass
+from qpipe_passes.dynamic import separable_axes
 from qpipe_passes.graph import (
     before,
     codes_of,
@@ -27,6 +28,7 @@ from qpipe_passes.graph import (
     onnx_attribute,
     onnx_op,
     operand,
+    producer,
     replace,
     transpose,
 )
@@ -78,10 +80,14 @@ def _fuse(program: Program, contraction: Contraction, links: list[Link]) -> ir.V
     order = channels_last(rank) if kind(op) == "Conv" else tuple(range(rank))
 
     source, quantization = codes_of(contraction.input)
+    scale = zero_point = None
+    if isinstance(rounding := producer(source), ops.DynamicDequantize):
+        source, scale, zero_point = rounding.operands
     exact = has_integer_codes(contraction.weight, contraction.output_axis) and contraction.depth <= MAX_INTEGER_DEPTH
-    if quantization and not (exact and dtype_of(source).itemsize == 1):
+    separable = scale is None or len(shape_of(scale)) <= separable_axes(op)
+    if source != contraction.input and not (exact and separable and dtype_of(source).itemsize == 1):
         program.notice(op, "runs in float: integer sums need 8-bit input, and affine weights with a scale per channel")
-        source, quantization = contraction.input, None
+        source, quantization, scale, zero_point = contraction.input, None, None, None
     source = transpose(source, (1, 0) if onnx_attribute(op, "transA") else order)
 
     steps: list[Step] = []
@@ -101,12 +107,13 @@ def _fuse(program: Program, contraction: Contraction, links: list[Link]) -> ir.V
 
     shape = shape_of(op.result)
     result = tensor_type([shape[axis] for axis in order], dtype_of(links[-1].op.result if links else op.result))
-    operands, epilogue = (source, contraction.weight, vectors, residual), to_attribute(steps)
+    operands = source, contraction.weight, vectors, residual
+    named = {"epilogue": to_attribute(steps), "input_scale": scale, "input_zero_point": zero_point}
     if kind(op) == "Conv":
         window, groups = window_of(op, static_shape(contraction.weight)[2:]), onnx_attribute(op, "group", 1)
-        fused = ops.Conv(*operands, to_attribute(window), to_attribute(groups), result, epilogue=epilogue)
+        fused = ops.Conv(*operands, to_attribute(window), to_attribute(groups), result, **named)
     else:
-        fused = ops.MatMul(*operands, result, epilogue=epilogue)
+        fused = ops.MatMul(*operands, result, **named)
         write(fused, "transposed", contraction.output_axis == 0 or None)
     write(fused, "quantization", quantization)
     return transpose(fused.output, inverse(order))

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from torch_mlir import ir
 
+from qpipe_dialect import ops
 from qpipe_dialect.attributes import to_attribute
 from qpipe_dialect.tensors import dtype_of, is_tensor, shape_of, tensor_type
 from qpipe_passes.base import Pass
@@ -92,6 +93,16 @@ class _Sinker:
         kept = list(np.delete(order, axes))
         return onnx_op("ReduceMean", operands, op.result.type, keepdims=0) if kept == sorted(kept) else None
 
+    def run_time_scales(self, op: Any) -> None:
+        """The parameters belong to the first axes, so a transpose that leaves those alone can pass."""
+        order, leading = _pending(op.operands[0]), len(shape_of(op.scale))
+        if order and order[:leading] == tuple(range(leading)):
+            operands = [producer(op.operands[0]).operands[0], *list(op.operands)[1:]]
+            types = [_type_before(op.results[0], order), *(result.type for result in list(op.results)[1:])]
+            first, *others = rebuild(op, operands, types).results
+            for old, new in zip(op.results, [transpose(first, order), *others], strict=True):
+                replace(old, new)
+
     def sink(self, op: Any) -> ir.Value | None:
         if kind(op) == "Transpose" and not is_constant(op.result):
             if _pending(op.operands[0]) or order_of(op) == tuple(sorted(order_of(op))):
@@ -113,5 +124,7 @@ class CancelTransposes(Pass):
         sinker = _Sinker(program)
         for op in program.ops():
             with before(op):
-                if (value := sinker.sink(op)) is not None and value != op.result:
+                if isinstance(op, ops.DynamicQuantize | ops.DynamicDequantize):
+                    sinker.run_time_scales(op)
+                elif (value := sinker.sink(op)) is not None and value != op.result:
                     replace(op.result, value)

@@ -12,7 +12,8 @@ from torch_mlir import ir
 from qpipe_dialect.attributes import write
 from qpipe_dialect.tensors import is_float32
 from qpipe_dialect.verifiers import MAX_INTEGER_DEPTH, has_integer_codes
-from qpipe_passes.graph import SKIP, codes_of, is_constant, is_output, kind, name_of, producer
+from qpipe_passes.dynamic import separable_axes
+from qpipe_passes.graph import SKIP, is_constant, is_output, kind, name_of, producer
 from qpipe_passes.numerics import observers
 from qpipe_passes.numerics.affine import Codes, activation_parameters
 from qpipe_passes.numerics.statistics import Statistics
@@ -20,7 +21,7 @@ from qpipe_passes.op_table import CLAMPS, CONTRACTIONS, passes_through
 from qpipe_passes.patterns import Contraction, find_contractions, why_not_fused
 from qpipe_passes.plan.nodes import node_of
 from qpipe_passes.plan.options import ActivationOptions, Choices
-from qpipe_passes.plan.records import COVERED, GROUPS, OPERANDS, RESULT, Groups
+from qpipe_passes.plan.records import COVERED, DYNAMIC, GROUPS, OPERANDS, RESULT, Groups
 from qpipe_passes.program import Program
 from qpipe_passes.weights.encoding import WeightPlan
 
@@ -135,7 +136,7 @@ def plan_activations(program: Program, choices: Choices, statistics: Mapping[str
     planner, integer = _Planner(program, statistics), {}
     contractions = {contraction.op: contraction for contraction in find_contractions(program)}
     for op in program.all_ops():
-        if kind(op) not in CONTRACTIONS or codes_of(op.operands[0])[1]:
+        if kind(op) not in CONTRACTIONS or kind(producer(op.operands[0])).endswith("dequantize"):
             continue
         contraction = contractions.get(op)
         options = choices.activations_for(node_of(op))
@@ -143,6 +144,9 @@ def plan_activations(program: Program, choices: Choices, statistics: Mapping[str
             reason: str | None = "the recipe leaves it alone"
         elif contraction is None:
             reason = why_not_fused(op) or "it is inside an If or a Loop"
+        elif options.scales == "dynamic":
+            if not (reason := _why_not_integer(contraction)):
+                write(op, DYNAMIC, separable_axes(op))
         elif not (reason := _why_not_integer(contraction) or planner.why_no_range(contraction.input)):
             integer[contraction] = options
         write(op, SKIP, reason)

@@ -8,7 +8,7 @@ from qpipe_passes.weights.options import WeightOptions
 
 @dataclass(frozen=True)
 class ActivationOptions:
-    scales: Literal["static", "none"] = "none"
+    scales: Literal["static", "dynamic", "none"] = "none"
     observer: Literal["minmax", "percentile", "mse"] = "minmax"
     percentile: Annotated[float, 50, 100] = 99.999
     symmetric: bool = False

@@ -7,6 +7,7 @@ from qpipe_passes.program import Program
 
 GROUPS = "qpipe.groups"  # on the function: the parameters of each group, by its name
 OPERANDS = "qpipe.operands"  # on a node: for each operand, the group that rounds it, or unit
+DYNAMIC = "qpipe.dynamic"  # on a node: its input takes a run-time scale for each position along this many first axes
 RESULT = "qpipe.result"  # on a node: the group that rounds its result for all users
 COVERED = (
     "qpipe.covered"  # on a node: a group for its result, which needs no rounding because a later one stands for it

@@ -1,14 +1,17 @@
 """Puts a quantize and a dequantize wherever the plan rounds an operand or a result."""
 
+from collections import Counter
 from dataclasses import dataclass
 from itertools import pairwise
 
 from torch_mlir import ir
 
+from qpipe_dialect import ops
 from qpipe_dialect.attributes import read, write
 from qpipe_passes.base import Pass
+from qpipe_passes.dynamic import dynamic_quantize
 from qpipe_passes.graph import before, dequantize, name_of, quantize, set_name
-from qpipe_passes.plan.records import OPERANDS, RESULT, Groups
+from qpipe_passes.plan.records import DYNAMIC, OPERANDS, RESULT, Groups
 from qpipe_passes.program import Program
 
 
@@ -19,18 +22,31 @@ class InsertPairs(Pass):
     def __call__(self, program: Program) -> None:
         groups, taken = Groups(program), set(program.values_by_name())
 
-        def pair(value: ir.Value, group: str) -> ir.Value:
-            codes = quantize(value, groups[group])
-            rounded = dequantize(codes, groups[group])
-            for result, suffix in ((codes, "codes"), (rounded, "rounded")):
-                name = f"{name_of(value) or group}.{suffix}"
+        copies: Counter[str] = Counter()
+
+        def named(stem: str, **results: ir.Value) -> ir.Value:
+            for suffix, result in results.items():
+                name = wanted = f"{stem}.{suffix}"
                 while name in taken:
-                    name += "'"
+                    copies[wanted] += 1
+                    name = f"{wanted}.{copies[wanted]}"
                 taken.add(name)
                 set_name(result, name)
-            return rounded
+            return results["rounded"]
+
+        def pair(value: ir.Value, group: str) -> ir.Value:
+            codes = quantize(value, groups[group])
+            return named(name_of(value) or group, codes=codes, rounded=dequantize(codes, groups[group]))
+
+        def dynamic_pair(value: ir.Value, leading_axes: int) -> ir.Value:
+            codes, scale, zero_point = dynamic_quantize(value, leading_axes).results
+            rounded = ops.DynamicDequantize(codes, scale, zero_point, value.type).output
+            return named(name_of(value) or "input", codes=codes, scale=scale, zero_point=zero_point, rounded=rounded)
 
         for op, following in pairwise(program.ops()):
+            if (leading_axes := read(op, DYNAMIC)) is not None:
+                with before(op):
+                    op.operands[0] = dynamic_pair(op.operands[0], leading_axes)
             for index, group in enumerate(read(op, OPERANDS, ())):
                 if group is not None:
                     with before(op):
@@ -39,5 +55,5 @@ class InsertPairs(Pass):
                 with before(following, like=op):
                     rounded = pair(op.result, group)
                 op.result.replace_all_uses_except(rounded, rounded.owner.input.owner.operation)
-            write(op, OPERANDS, None)
-            write(op, RESULT, None)
+            for attribute in (OPERANDS, DYNAMIC, RESULT):
+                write(op, attribute, None)

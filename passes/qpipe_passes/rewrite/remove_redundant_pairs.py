@@ -1,12 +1,13 @@
 """Removes roundings that change nothing.
 
 - A quantize of a dequantize with the same parameters gives back the codes.
-- Equal quantizes of one value are one, and so are equal dequantizes.
+- Equal quantizes of one value are one, and so are equal dequantizes, with fixed or run-time scales.
 
 A dequantize of a quantize is the rounding itself, and always stays.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 from torch_mlir import ir
 
@@ -23,7 +24,13 @@ class RemoveRedundantPairs(Pass):
 
     def __call__(self, program: Program) -> None:
         seen: dict[object, ir.Value] = {}
+        twins: dict[object, Any] = {}
         for op in program.ops():
+            if isinstance(op, ops.DynamicQuantize | ops.DynamicDequantize):
+                twin = twins.setdefault((*op.operands, *(result.type for result in op.results)), op)
+                if twin != op:
+                    for old, new in zip(op.results, twin.results, strict=True):
+                        replace(old, new)
             if not isinstance(op, ops.Quantize | ops.Dequantize):
                 continue
             quantization = read(op, "quantization")
