@@ -28,3 +28,15 @@ def reduce_blocks(function: np.ufunc, values: np.ndarray, block: Sequence[int]) 
         if size > 1:
             values = function.reduceat(values, np.arange(0, values.shape[axis], size), axis)
     return values
+
+
+def look_up(
+    indices: np.ndarray, table: np.ndarray, shape: Sequence[int], block: Sequence[int], vector_axis: int
+) -> np.ndarray:
+    """The tensor of `shape` that `indices` stand for. `table` is [*blocks, entries, vector length]."""
+    places = np.ix_(*map(np.arange, shape))
+    blocks = (place // size if size else 0 for place, size in zip(places, block, strict=True))
+    if (length := table.shape[-1]) == 1:
+        return table[..., 0][(*blocks, indices)]
+    entries = indices.take(np.arange(shape[vector_axis]) // length, vector_axis)
+    return table[(*blocks, entries, places[vector_axis] % length)]

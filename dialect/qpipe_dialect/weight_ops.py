@@ -4,16 +4,17 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 from torch_mlir import ir
 from torch_mlir.dialects import ext
 
 from qpipe_dialect.attributes import read
 from qpipe_dialect.base import Op
-from qpipe_dialect.blocks import block_counts, spread
+from qpipe_dialect.blocks import block_counts, look_up, spread
 from qpipe_dialect.packing import unpack
 from qpipe_dialect.rules import need, need_shape, need_type, whole_numbers
 from qpipe_dialect.store import WeightStore
-from qpipe_dialect.tensors import dtype_of, shape_of, static_shape
+from qpipe_dialect.tensors import Shape, dtype_of, shape_of, static_shape
 
 Lookup = Callable[[ir.Value], np.ndarray]
 
@@ -34,32 +35,163 @@ class Weight(Op, name="weight"):
         return unpack(stored, bits, static_shape(self.output), dtype_of(self.output)) if bits else stored
 
 
+def _need_blocks(op: Op, rank: int) -> tuple[int, ...]:
+    block: tuple[int, ...] = read(op, "block")
+    need(whole_numbers(block, rank, 0), "block needs one size of 0 or more for each axis")
+    return block
+
+
+def _need_mask(mask: ir.Value, shape: Shape) -> None:
+    is_bits = isinstance(mask.owner, Weight) and read(mask.owner, "bits") == 1 and dtype_of(mask) == np.uint8
+    need(is_bits, "the mask must be a uint8 weight of 1 bit")
+    need_shape(mask, shape, "the mask")
+
+
 class AffineDequantize(Op, name="constexpr_affine_dequantize"):
-    """`(codes - zero_point) * scale`, with one scale for each block. A `block` of 0 spans its whole axis."""
+    """`(codes - zero_point) * scale`, with one scale for each block, and 0 wherever the mask is 0.
+
+    A `block` of 0 spans its whole axis. Float codes are a palettized weight that has scales.
+    """
 
     codes: ext.Operand[Any]
     scale: ext.Operand[Any]
     zero_point: ext.Operand[Any] | None
     block: ir.ArrayAttr
     output: ext.Result[Any]
+    mask: ext.Operand[Any] | None = None
 
     def check(self) -> None:
-        shape, block = static_shape(self.codes), read(self, "block")
-        need(whole_numbers(block, len(shape), 0), "block needs one size of 0 or more for each axis")
+        shape = static_shape(self.codes)
         need(dtype_of(self.scale) in (np.float16, np.float32), "the scale must be float16 or float32")
-        need_shape(self.scale, block_counts(shape, block), "the scale")
+        need_shape(self.scale, block_counts(shape, _need_blocks(self, len(shape))), "the scale")
         if self.zero_point is not None:
             need(dtype_of(self.zero_point) == dtype_of(self.codes), "the zero point must have the type of the codes")
             need_shape(self.zero_point, shape_of(self.scale), "the zero point")
+        if self.mask is not None:
+            _need_mask(self.mask, shape)
         need_type(self.output, None, "the result")
         need_shape(self.output, shape, "the result")
 
-    def decode(self, value_of: Lookup) -> np.ndarray:
-        values, block = value_of(self.codes).astype(np.float32), read(self, "block")
+    def steps(self, value_of: Lookup, dtype: DTypeLike) -> np.ndarray:
+        """The result before it is scaled."""
+        values = value_of(self.codes).astype(dtype)
         if self.zero_point is not None:
-            values -= spread(value_of(self.zero_point), values.shape, block)
-        values *= spread(value_of(self.scale), values.shape, block)
+            values -= spread(value_of(self.zero_point), values.shape, read(self, "block"))
+        if self.mask is not None:
+            values[value_of(self.mask) == 0] = 0
+        return values
+
+    def decode(self, value_of: Lookup) -> np.ndarray:
+        values = self.steps(value_of, np.float32)
+        values *= spread(value_of(self.scale), values.shape, read(self, "block"))
         return values
 
 
-CONSTEXPR = (AffineDequantize,)
+class LutToDense(Op, name="constexpr_lut_to_dense"):
+    """Looks each index up in the table of its block. `table` is [*blocks of the result, 2**bits, vector length].
+
+    An entry fills that many consecutive places along `vector_axis`, and the last vector may be cut short.
+    """
+
+    indices: ext.Operand[Any]
+    table: ext.Operand[Any]
+    block: ir.ArrayAttr
+    vector_axis: ir.IntegerAttr
+    output: ext.Result[Any]
+
+    @property
+    def bits(self) -> int:
+        return static_shape(self.table)[-2].bit_length() - 1
+
+    @property
+    def vector_length(self) -> int:
+        return static_shape(self.table)[-1]
+
+    def check(self) -> None:
+        shape, axis = static_shape(self.output), read(self, "vector_axis")
+        block = _need_blocks(self, len(shape))
+        need(axis in range(len(shape)), "vector_axis must be an axis of the result")
+        need(dtype_of(self.table) in (np.float16, np.float32), "the table must be float16 or float32")
+        need(len(static_shape(self.table)) == len(shape) + 2, "the table needs two more axes than the result")
+        length, stored = self.vector_length, self.indices.owner
+        need(length > 0 and block[axis] % length == 0, "a block must hold whole vectors")
+        stored = stored.values.owner if isinstance(stored, SparseToDense) else stored
+        need(isinstance(stored, Weight) and dtype_of(self.indices) == np.uint8, "the indices must be a uint8 weight")
+        need_shape(self.table, (*block_counts(shape, block), 2 ** read(stored, "bits", 8), length), "the table")
+        need_shape(self.indices, (*shape[:axis], -(-shape[axis] // length), *shape[axis + 1 :]), "the indices")
+        need_type(self.output, None, "the result")
+
+    def look_up(self, indices: np.ndarray, table: np.ndarray) -> np.ndarray:
+        return look_up(indices, table, static_shape(self.output), read(self, "block"), read(self, "vector_axis"))
+
+    def decode(self, value_of: Lookup) -> np.ndarray:
+        return self.look_up(value_of(self.indices), value_of(self.table).astype(np.float32))
+
+
+class SparseToDense(Op, name="constexpr_sparse_to_dense"):
+    """Puts `values`, in row-major order, where the mask is 1, and zeros elsewhere."""
+
+    mask: ext.Operand[Any]
+    values: ext.Operand[Any]
+    output: ext.Result[Any]
+
+    def check(self) -> None:
+        _need_mask(self.mask, static_shape(self.output))
+        need(len(static_shape(self.values)) == 1, "the values must have one axis")
+        need(dtype_of(self.output) == dtype_of(self.values), "the result must have the type of the values")
+
+    def decode(self, value_of: Lookup) -> np.ndarray:
+        kept, values = value_of(self.mask) != 0, value_of(self.values)
+        count = np.count_nonzero(kept)
+        need(count == len(values), f"a mask keeps {count} values, but {len(values)} are stored. Compress it again.")
+        dense = np.zeros(kept.shape, values.dtype)
+        dense[kept] = values
+        return dense
+
+
+class Cast(Op, name="constexpr_cast"):
+    """Widens a tensor that is stored as float16."""
+
+    input: ext.Operand[Any]
+    output: ext.Result[Any]
+
+    def check(self) -> None:
+        need(dtype_of(self.input) == np.float16, "the input must be float16")
+        need_type(self.output, None, "the result")
+        need_shape(self.output, static_shape(self.input), "the result")
+
+    def decode(self, value_of: Lookup) -> np.ndarray:
+        return value_of(self.input).astype(np.float32)
+
+
+CONSTEXPR = (AffineDequantize, LutToDense, SparseToDense, Cast)
+
+
+def _varies_only_along(scale: ir.Value, axis: int) -> bool:
+    return all(count == 1 for other, count in enumerate(shape_of(scale)) if other != axis)
+
+
+def integer_form(weight: ir.Value, output_axis: int) -> bool:
+    """Whether a weight is 8-bit codes times a scale that is the same along each whole sum."""
+    op = weight.owner
+    if isinstance(op, LutToDense):
+        return isinstance(op.table.owner, AffineDequantize) and integer_form(op.table, output_axis)
+    if not (isinstance(op, AffineDequantize) and _varies_only_along(op.scale, output_axis)):
+        return False
+    if dtype_of(op.codes).kind == "f":
+        return op.zero_point is None and op.mask is None and integer_form(op.codes, output_axis)
+    return dtype_of(op.codes).itemsize == 1
+
+
+def integer_parts(weight: ir.Value, output_axis: int, value_of: Lookup) -> tuple[np.ndarray, np.ndarray]:
+    """For a weight in integer form: its dense codes less their zero point, and the scale of each output channel."""
+    op, channels = weight.owner, static_shape(weight)[output_axis]
+    of_channel = np.arange(channels) // (read(op, "block")[output_axis] or channels)
+    if isinstance(op, LutToDense):
+        table, scales = integer_parts(op.table, output_axis, value_of)
+        return op.look_up(value_of(op.indices), table), scales[of_channel]
+    scales = value_of(op.scale).astype(np.float32).reshape(-1)[of_channel]
+    if dtype_of(op.codes).kind == "f":
+        codes, inner = integer_parts(op.codes, output_axis, value_of)
+        return codes, inner * scales
+    return op.steps(value_of, dtype_of(op.codes) if op.zero_point is None else np.int16), scales

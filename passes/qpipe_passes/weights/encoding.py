@@ -19,6 +19,10 @@ class WeightPlan:
     symmetric: bool
     signed: bool
 
+    def is_integer(self, output_axis: int) -> bool:
+        """Whether the compressed weight will be in integer form."""
+        return not any(size for axis, size in enumerate(self.block) if axis != output_axis)
+
     def attach(self, op: ir.OpView) -> None:
         write(op, ENCODING, asdict(self))
 
