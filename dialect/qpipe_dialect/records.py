@@ -53,6 +53,7 @@ STEP_NUMBERS = {  # every kind of step, and how many numbers it takes
     "hard_swish": 0,
     "gelu": 0,
     "gelu_tanh": 0,
+    "round": 0,  # a quantize and a dequantize
     "quantize": 0,
 }
 

@@ -9,11 +9,10 @@ import numpy as np
 
 from qpipe_dialect import ops
 from qpipe_dialect.attributes import read
-from qpipe_dialect.blocks import spread
 from qpipe_dialect.records import BINARY_STEPS, MIN_SCALE, Quantization, Step, Window
 from qpipe_dialect.store import WeightStore
 from qpipe_dialect.tensors import shape_of
-from qpipe_dialect.weight_ops import Lookup
+from qpipe_dialect.weight_ops import Lookup, integer_parts
 
 
 def quantize(values: np.ndarray, quantization: Quantization) -> np.ndarray:
@@ -68,6 +67,7 @@ def epilogue(values: np.ndarray, steps: Sequence[Step], extras: Sequence[np.ndar
             values = values + other if step.kind.startswith("add") else values * other
         elif step.quantization:
             values = quantize(values, step.quantization)
+            values = dequantize(values, step.quantization) if step.kind == "round" else values
         else:
             values = _UNARY[step.kind](values, *step.numbers).astype(np.float32)
     return values
@@ -95,15 +95,10 @@ def _convolve(x: np.ndarray, weight: np.ndarray, window: Window, groups: int) ->
 
 def integer_weight(op: Any, value_of: Lookup) -> tuple[np.ndarray, np.ndarray]:
     """An integer contraction's weight codes less their zero point, and what turns each channel's sum into a value."""
-    affine = op.weight.owner
-    codes, block = value_of(affine.codes), read(affine, "block")
-    if affine.zero_point is not None:
-        codes = codes.astype(np.int16) - spread(value_of(affine.zero_point), codes.shape, block)
     axis = 1 if isinstance(op, ops.MatMul) and not read(op, "transposed") else 0
-    scales = spread(value_of(affine.scale), codes.shape, block).astype(np.float32).reshape(-1)
-    if quantization := read(op, "quantization"):
-        scales = scales * np.float32(quantization.scale)
-    return codes, np.broadcast_to(scales, codes.shape[axis])
+    codes, scales = integer_parts(op.weight, axis, value_of)
+    quantization = read(op, "quantization")
+    return codes, scales * np.float32(quantization.scale) if quantization else scales
 
 
 def _contraction(op: Any, value_of: Lookup) -> np.ndarray:

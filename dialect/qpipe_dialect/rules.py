@@ -22,14 +22,18 @@ def need_shape(value: ir.Value, shape: Shape, what: str) -> None:
     need(fits, f"{what} must have shape {list(shape)}, not {list(actual)}")
 
 
+def need_quantization(quantization: Any) -> None:
+    need(isinstance(quantization, Quantization), "a quantization must be a #qpipe.quant")
+    need(quantization.dtype in ("int8", "uint8", "int16", "uint16"), "codes must be 8-bit or 16-bit integers")
+    need(np.finfo(np.float32).tiny <= quantization.scale < np.inf, "the scale must be positive and finite")
+    low, high = quantization.limits
+    need(low <= quantization.zero_point <= high, f"the zero point must lie in {low}..{high}")
+
+
 def need_type(value: ir.Value, quantization: Any, what: str) -> None:
     """`value` holds the codes of a valid `quantization`, or float32 where there is none."""
     if quantization is not None:
-        need(isinstance(quantization, Quantization), "a quantization must be a #qpipe.quant")
-        need(quantization.dtype in ("int8", "uint8", "int16", "uint16"), "codes must be 8-bit or 16-bit integers")
-        need(np.finfo(np.float32).tiny <= quantization.scale < np.inf, "the scale must be positive and finite")
-        low, high = quantization.limits
-        need(low <= quantization.zero_point <= high, f"the zero point must lie in {low}..{high}")
+        need_quantization(quantization)
     dtype = quantization.dtype if quantization else "float32"
     need(dtype_of(value) == dtype, f"{what} must be {dtype}, not {dtype_of(value)}")
 

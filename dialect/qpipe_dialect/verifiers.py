@@ -8,9 +8,11 @@ from torch_mlir import ir
 
 from qpipe_dialect.attributes import read
 from qpipe_dialect.records import BINARY_STEPS, RESIDUAL_STEPS, STEP_NUMBERS, Step, Window
-from qpipe_dialect.rules import need, need_shape, need_type, whole_numbers
+from qpipe_dialect.rules import need, need_quantization, need_shape, need_type, whole_numbers
 from qpipe_dialect.tensors import Shape, dtype_of, shape_of, static_shape
+from qpipe_dialect.weight_ops import integer_form
 
+has_integer_codes = integer_form
 MAX_INTEGER_DEPTH = (2**31 - 1) // (255 * 255)  # the longest sum of 8-bit products that int32 always holds
 
 
@@ -59,16 +61,19 @@ def _epilogue(op: Any, vectors: Sequence[ir.Value] = (), residual: ir.Value | No
     for step in steps:
         need(isinstance(step, Step) and step.kind in STEP_NUMBERS, f"a step must be one of {', '.join(STEP_NUMBERS)}")
         need(len(step.numbers) == STEP_NUMBERS[step.kind], f"{step.kind} takes {STEP_NUMBERS[step.kind]} numbers")
+        rounds = step.kind in ("round", "quantize")
+        need(
+            step.kind in RESIDUAL_STEPS or rounds == bool(step.quantization), "only rounding steps have a #qpipe.quant"
+        )
+        if step.quantization:
+            need_quantization(step.quantization)
     need(all(step.kind != "quantize" for step in steps[:-1]), "only the last step may quantize")
     quantizes = steps and steps[-1].kind == "quantize"
-    need(not quantizes or steps[-1].quantization, "the quantize step needs a #qpipe.quant")
     need_type(op.output, steps[-1].quantization if quantizes else None, "the result")
     residuals = [step for step in steps if step.kind in RESIDUAL_STEPS]
     count = sum(step.kind in BINARY_STEPS for step in steps) - len(residuals)
     need(count == len(vectors), f"the epilogue takes {count} vectors, not {len(vectors)}")
     need(len(residuals) == (residual is not None), "a residual operand needs exactly one step that takes it")
-    coded = (step for step in steps if step.quantization)
-    need(all(step.kind in ("quantize", *RESIDUAL_STEPS) for step in coded), "this step takes no #qpipe.quant")
     for vector in vectors:
         need_type(vector, None, "a vector")
         need_shape(vector, shape_of(op.output)[-1:], "a vector")
@@ -89,17 +94,8 @@ def _contraction(op: Any, depth: int, output_axis: int, shared_axes: int) -> Non
     _epilogue(op, op.vectors, op.residual)
     if op.is_integer:
         need(dtype_of(op.input).itemsize == 1, "integer sums take 8-bit input")
-        need(has_integer_codes(op.weight, output_axis), "integer sums need affine weights with a scale per channel")
+        need(integer_form(op.weight, output_axis), "integer sums need affine weights with a scale per channel")
         need(depth <= MAX_INTEGER_DEPTH, f"a sum of {depth} products could overflow int32")
-
-
-def has_integer_codes(weight: ir.Value, output_axis: int) -> bool:
-    """Whether a weight is affine codes whose scale is the same along each whole sum."""
-    op = weight.owner
-    if getattr(op, "OPERATION_NAME", None) != "qpipe.constexpr_affine_dequantize":
-        return False
-    uniform = all(count == 1 for axis, count in enumerate(shape_of(op.scale)) if axis != output_axis)
-    return uniform and dtype_of(op.codes) in (np.int8, np.uint8)
 
 
 def matmul(op: Any) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from qpipe_dialect import ops, reference
 from qpipe_dialect.attributes import read
@@ -14,7 +15,7 @@ from qpipe_dialect.records import Quantization, Step, Window
 from qpipe_dialect.tensors import dtype_of, static_shape
 from qpipe_passes.graph import node_name
 from qpipe_passes.lower import iree_ops
-from qpipe_passes.lower.epilogue import ADD_ROW_SUMS, TO_FLOAT
+from qpipe_passes.lower.epilogue import ADD_ROW_SUMS, ADD_ROW_ZERO_POINTS, MUL_ROW_SCALES, TO_FLOAT
 from qpipe_passes.lower.expr import Expr, Index, index
 from qpipe_passes.lower.state import Lowering
 from qpipe_passes.lower.tensor import Tensor
@@ -49,6 +50,7 @@ class Contraction:
     dtype: np.dtype[Any]
     steps: tuple[Step, ...]
     extras: tuple[Tensor, ...]
+    run_time: tuple[Tensor, ...]  # the input's zero points and scales, if they are computed
 
     @staticmethod
     def of(op: Any) -> "Contraction":
@@ -60,7 +62,16 @@ class Contraction:
             check_sizes(op, extra.shape, shape)
         sizes = groups, channels // groups, int(np.prod(weight)) // channels
         quantization, steps = read(op, "quantization"), read(op, "epilogue")
-        return Contraction(op, source, quantization, window, *sizes, shape, dtype_of(op.output), steps, extras)
+        run_time = tuple(Tensor.of(each) for each in (op.input_zero_point, op.input_scale) if each is not None)
+        return Contraction(
+            op, source, quantization, window, *sizes, shape, dtype_of(op.output), steps, extras, run_time
+        )
+
+    def zero_point(self, dtype: DTypeLike) -> int:
+        """The fixed part of the input's zero point, once its codes are moved to `dtype`."""
+        if self.source.dtype.kind == "f":
+            return 0
+        return zero_point_as(self.quantization or Quantization("uint8", 1, 0), dtype)
 
     def arrange(self, weight: np.ndarray) -> np.ndarray:
         """An array like the weight, as [group, column, depth]. Depth runs over the taps, then the channels."""
@@ -71,39 +82,52 @@ class Contraction:
         return weight.reshape(self.groups, self.columns, self.depth)
 
 
+Epilogue = tuple[tuple[Step, ...], tuple[Tensor, ...]]  # steps, and the extra operands that they take
+
+
 @dataclass(frozen=True)
 class IntegerWeights:
-    """int8 codes, and the epilogue that turns their sums into the op's result."""
+    """Less their zero point, the weights are `codes + shifts`: a shift makes a channel fit int8."""
 
     codes: np.ndarray
-    steps: tuple[Step, ...]
-    extras: tuple[Tensor, ...]
+    shifts: np.ndarray
+    multipliers: np.ndarray
 
     @staticmethod
-    def of(lowering: Lowering, contraction: Contraction, zero_point: int) -> "IntegerWeights":
-        """`zero_point` is that of the input's codes as the lowering multiplies them."""
+    def of(lowering: Lowering, contraction: Contraction) -> "IntegerWeights":
         weight, multipliers = reference.integer_weight(contraction.op, lowering.program.array)
-        weight = contraction.arrange(weight if weight.dtype == np.int8 else weight.astype(np.int16))
-        steps, vectors = [], []
-        if zero_point:
-            steps.append(Step("add"))
-            vectors.append(-zero_point * weight.sum(-1, np.int32))
-        if weight.dtype != np.int8:  # less its zero point, a channel may need a shift to fit int8
-            shifts = np.maximum(weight.max(-1) - 127, 0) + np.minimum(weight.min(-1) + 128, 0)
-            weight = (weight - shifts[..., None]).astype(np.int8)
-            if shifts.any():
-                steps.append(ADD_ROW_SUMS)
-                vectors.append(shifts.astype(np.int32))
-        extras = (lowering.parameter(vector.reshape(-1)) for vector in (*vectors, multipliers))
-        return IntegerWeights(
-            weight, (*steps, TO_FLOAT, Step("mul"), *contraction.steps), (*extras, *contraction.extras)
+        weight = contraction.arrange(weight)
+        low, high = weight.min(-1).astype(np.int32), weight.max(-1).astype(np.int32)
+        shifts = np.maximum(high - 127, 0) + np.minimum(low + 128, 0)
+        codes = weight - shifts[..., None] if shifts.any() else weight
+        return IntegerWeights(codes.astype(np.int8, copy=False), shifts, multipliers)
+
+    def scaling(self, lowering: Lowering, contraction: Contraction) -> Epilogue:
+        """From exact sums to the op's result."""
+        steps = (TO_FLOAT, *[MUL_ROW_SCALES] * bool(contraction.run_time), Step("mul"), *contraction.steps)
+        return steps, (lowering.parameter(self.multipliers), *contraction.extras)
+
+    def epilogue(self, lowering: Lowering, contraction: Contraction, zero_point: int) -> Epilogue:
+        """The same from sums of products of bare codes, where the input's have this fixed `zero_point`."""
+        totals = self.codes.sum(-1, np.int32) + self.shifts * contraction.depth
+        corrections = {Step("add"): -zero_point * totals, ADD_ROW_SUMS: self.shifts}
+        corrections = {step: vector for step, vector in corrections.items() if vector.any()}
+        if contraction.run_time:
+            corrections[ADD_ROW_ZERO_POINTS] = -totals
+        steps, extras = self.scaling(lowering, contraction)
+        return (*corrections, *steps), (
+            *(lowering.parameter(each.reshape(-1)) for each in corrections.values()),
+            *extras,
         )
 
 
-def as_type(codes: Expr, dtype: type) -> Expr:
-    """8-bit codes as int8 or uint8. Changing the sign's meaning moves each code, and the zero point, by 128."""
-    return codes if codes.dtype == dtype else (codes ^ 0x80).view(dtype)
+def as_type(codes: Expr, dtype: DTypeLike) -> Expr:
+    """8-bit codes as `dtype`. Between int8 and uint8, each code and the zero point move by 128."""
+    if np.dtype(dtype).itemsize > 1 or codes.dtype == dtype:
+        return codes.astype(dtype)
+    return (codes ^ 0x80).view(dtype)
 
 
-def zero_point_as(quantization: Quantization, dtype: type) -> int:
-    return quantization.zero_point - quantization.limits[0] + int(np.iinfo(dtype).min)
+def zero_point_as(quantization: Quantization, dtype: DTypeLike) -> int:
+    lowest = {"int8": -128, "uint8": 0}.get(np.dtype(dtype).name, quantization.limits[0])
+    return quantization.zero_point + lowest - quantization.limits[0]

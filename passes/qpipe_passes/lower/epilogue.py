@@ -1,26 +1,54 @@
 """The elementwise steps that follow a sum: one formula, in one order, for every target."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from qpipe_dialect.records import BINARY_STEPS, Quantization, Step
+from qpipe_dialect.records import BINARY_STEPS, MIN_SCALE, Quantization, Step
 from qpipe_passes.lower import functions
-from qpipe_passes.lower.expr import Expr, maximum, minimum, select
+from qpipe_passes.lower.expr import Expr, Operand, intrinsic, maximum, minimum, select
 
 # Lowering puts these before an integer op's own steps.
-ADD_ROW_SUMS = Step("add_row_sums")  # adds the sum of the row's codes, times an extra operand
+ADD_ROW_SUMS = Step("add_row_sums")  # adds an extra operand times the sum of the row's codes
+ADD_ROW_ZERO_POINTS = Step("add_row_zero_points")  # adds an extra operand times the row's run-time zero point
 TO_FLOAT = Step("to_float")
+MUL_ROW_SCALES = Step("mul_row_scales")
+
+
+def _product(x: Expr, factor: Operand) -> Expr:
+    """A product that no compiler merges with the next sum. That would round once, and not on every target alike."""
+    if x.lanes:
+        return intrinsic("llvm.arithmetic.fence", [x * factor], np.float32, x.lanes)
+    return minimum(float(np.finfo(np.float32).max), x * factor)  # GPUs have no fence
+
+
+def _rounded(x: Expr, reciprocal: Operand, low: Operand, high: Operand) -> Expr:
+    return minimum(maximum(x * reciprocal, low), high) + functions.ROUNDER
+
+
+def _steps_from_zero(x: Expr, quantization: Quantization) -> Expr:
+    return _rounded(x, quantization.reciprocal, *(float(end - quantization.zero_point) for end in quantization.limits))
 
 
 def quantize(x: Expr, quantization: Quantization) -> Expr:
-    low, high = (float(limit - quantization.zero_point) for limit in quantization.limits)
-    rounded = minimum(maximum(x * quantization.reciprocal, low), high) + functions.ROUNDER
-    return (rounded.view(np.int32) + quantization.zero_point).astype(quantization.dtype)
+    return (_steps_from_zero(x, quantization).view(np.int32) + quantization.zero_point).astype(quantization.dtype)
+
+
+def run_time_parameters(low: Expr, high: Expr) -> tuple[Expr, Expr]:
+    """The scale and the zero point for a range that holds 0."""
+    scale = maximum((high - low) / 255.0, MIN_SCALE)
+    return scale, _rounded(0.0 - low, 1.0 / scale, 0.0, 255.0).view(np.int32).astype(np.uint8)
+
+
+def quantize_at_run_time(x: Expr, scale: Expr, zero_point: Expr) -> Expr:
+    zero = zero_point.astype(np.float32)
+    return (_rounded(x, 1.0 / scale, 0.0 - zero, 255.0 - zero).view(np.int32) + zero_point.astype(np.int32)).astype(
+        np.uint8
+    )
 
 
 def dequantize(codes: Expr, quantization: Quantization) -> Expr:
-    return (codes.astype(np.int32) - quantization.zero_point).astype(np.float32) * quantization.scale
+    return _product((codes.astype(np.int32) - quantization.zero_point).astype(np.float32), quantization.scale)
 
 
 def _clip(x: Expr, low: float, high: float) -> Expr:
@@ -29,29 +57,33 @@ def _clip(x: Expr, low: float, high: float) -> Expr:
 
 _UNARY: dict[str, Callable[..., Expr]] = {
     "to_float": lambda x: x.astype(np.float32),
+    "scale": _product,
     "relu": lambda x: maximum(0.0, x),
     "clip": _clip,
     "leaky_relu": lambda x, slope: select(x < 0.0, x * slope, x),
     "sigmoid": functions.sigmoid,
     "tanh": functions.tanh,
-    "silu": lambda x: x * functions.sigmoid(x),
-    "hard_sigmoid": lambda x, slope, offset: _clip(x * slope + offset, 0.0, 1.0),
-    "hard_swish": lambda x: x * _clip(x * (1 / 6) + 0.5, 0.0, 1.0),
+    "silu": lambda x: _product(x, functions.sigmoid(x)),
+    "hard_sigmoid": lambda x, slope, offset: _clip(_product(x, slope) + offset, 0.0, 1.0),
+    "hard_swish": lambda x: _product(x, _clip(_product(x, 1 / 6) + 0.5, 0.0, 1.0)),
     "gelu": functions.gelu,
     "gelu_tanh": functions.gelu_tanh,
 }
 
 
-def apply(x: Expr, steps: Sequence[Step], extras: Iterable[Expr] = (), row_sum: Expr | None = None) -> Expr:
+def apply(x: Expr, steps: Sequence[Step], extras: Iterable[Expr] = (), row: Mapping[Step, Expr] | None = None) -> Expr:
+    """`row` has the number that each of the steps above takes from this row."""
     operands = iter(extras)
     for step in steps:
-        if step == ADD_ROW_SUMS and row_sum is not None:
-            x = x + next(operands) * row_sum
+        if row and step in row:
+            x = x * row[step] if step == MUL_ROW_SCALES else x + next(operands) * row[step].astype(np.int32)
         elif step.kind in BINARY_STEPS:
             other = dequantize(next(operands), step.quantization) if step.quantization else next(operands)
-            x = x + other if step.kind.startswith("add") else x * other
+            x = x + other if step.kind.startswith("add") else _product(x, other)
+        elif step.quantization and step.kind == "round":
+            x = _product(_steps_from_zero(x, step.quantization) - functions.ROUNDER, step.quantization.scale)
         elif step.quantization:
-            x = quantize(x, step.quantization)
+            x = (quantize if step.kind == "quantize" else dequantize)(x, step.quantization)
         else:
             x = _UNARY[step.kind](x, *step.numbers)
     return x

@@ -3,7 +3,8 @@
 One formula serves a scalar in a linalg body and a vector in a kernel, which is how the two agree bit for bit.
 """
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -144,7 +145,8 @@ class Expr:
         target = np.dtype(dtype)
         lanes = self.lanes and self.lanes * self.dtype.itemsize // target.itemsize
         kind = mlir_type(target, lanes)
-        cast = vector.bitcast if lanes else arith.bitcast
+        # IREE rewrites a vector.bitcast that is widened next, and gets zeros.
+        cast = llvm.bitcast if lanes else arith.bitcast
         return Expr(self.value if kind == self.value.type else cast(kind, self.value), target, lanes)
 
     def broadcast(self, lanes: int | None) -> "Expr":
@@ -160,12 +162,12 @@ class Expr:
         second = self if other is None else other
         return Expr(vector.shuffle(self.value, second.value, list(order)), self.dtype, len(order))
 
-    def total(self) -> "Expr":
-        """The sum of the lanes, by halves."""
+    def total(self, combine: Callable[["Expr", "Expr"], "Expr"] = operator.add) -> "Expr":
+        """Combines the lanes, by halves."""
         rest = self
         while rest.lanes and rest.lanes > 1:
             half = rest.lanes // 2
-            rest = rest.shuffle(range(half)) + rest.shuffle(range(half, 2 * half))
+            rest = combine(rest.shuffle(range(half)), rest.shuffle(range(half, 2 * half)))
         return rest.lane(0)
 
 

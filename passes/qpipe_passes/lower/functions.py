@@ -64,7 +64,7 @@ def tanh(x: Expr) -> Expr:
 
 def gelu(x: Expr) -> Expr:
     size = minimum(_GELU_REACH, abs(x))
-    return maximum(0.0, x) - size * _exp2(_polynomial(size, _log_tail_polynomial()))
+    return fma(0.0 - size, _exp2(_polynomial(size, _log_tail_polynomial())), maximum(0.0, x))
 
 
 def gelu_tanh(x: Expr) -> Expr:

@@ -10,7 +10,7 @@ from qpipe_dialect.errors import Error, suggest
 from qpipe_passes.base import Pass
 from qpipe_passes.graph import before, kind, replace, users
 from qpipe_passes.lower.cpu import select
-from qpipe_passes.lower.cpu.isa import ISAS, Isa
+from qpipe_passes.lower.cpu.isa import ISAS
 from qpipe_passes.lower.portable import constants, contraction, expand, rounding, windows
 from qpipe_passes.lower.state import Lowering
 from qpipe_passes.lower.tensor import Tensor
@@ -18,22 +18,19 @@ from qpipe_passes.program import PARAMETERS, Program
 
 PORTABLE = "portable"
 
-_LINALG: dict[type, Callable[[Lowering, Any], Tensor]] = {
+_LINALG: dict[type, Callable[[Lowering, Any], Tensor | list[Tensor]]] = {
     ops.Quantize: rounding.lower_rounding,
     ops.Dequantize: rounding.lower_rounding,
+    ops.DynamicQuantize: rounding.lower_dynamic_quantize,
+    ops.DynamicDequantize: rounding.lower_dynamic_dequantize,
+    ops.Elementwise: rounding.lower_elementwise,
+    ops.BatchMatMul: contraction.lower_batch_matmul,
     ops.Gather: constants.lower_gather,
     ops.MatMul: contraction.lower_contraction,
     ops.Conv: contraction.lower_contraction,
     ops.MaxPool: windows.lower_max_pool,
 }
 _EXPANSIONS = {ops.LayerNorm: expand.expand_layer_norm, ops.Attention: expand.expand_attention}
-_KERNELS: dict[type, Callable[[Lowering, Isa, Any], list[Tensor]]] = {
-    ops.MatMul: select.lower_contraction,
-    ops.Conv: select.lower_contraction,
-    ops.MaxPool: select.lower_max_pool,
-    ops.LayerNorm: select.lower_layer_norm,
-    ops.Attention: select.lower_attention,
-}
 
 
 @dataclass(frozen=True)
@@ -55,8 +52,8 @@ class Lower(Pass):
         if self.guard:
             lowering.require(tuple(self.guard.split("+")))
 
-        def substitute(op: Any, tensors: list[Tensor]) -> None:
-            for result, tensor in zip(op.results, tensors, strict=True):
+        def substitute(op: Any, tensors: Tensor | list[Tensor]) -> None:
+            for result, tensor in zip(op.results, tensors if isinstance(tensors, list) else [tensors], strict=True):
                 replace(result, tensor.to_graph(result))
 
         for op in program.all_ops():
@@ -66,10 +63,10 @@ class Lower(Pass):
                         replace(old, new)
         for op in program.all_ops():
             with before(op):
-                if isa and type(op) in _KERNELS:
-                    substitute(op, _KERNELS[type(op)](lowering, isa, op))
+                if isa and (tensors := select.lower_op(lowering, isa, op)):
+                    substitute(op, tensors)
                 elif type(op) in _LINALG:
-                    substitute(op, [_LINALG[type(op)](lowering, op)])
+                    substitute(op, _LINALG[type(op)](lowering, op))
         # Most weights are packed by now. What is still read by other ops is decoded in full, users first.
         program.sweep(keep=lowering.parameters.values())
         for op in reversed(program.all_ops()):
@@ -79,5 +76,5 @@ class Lower(Pass):
                     program.notice(op, f"is decoded in full on each call, since {kind(readers[0])} reads it")
                 if readers:
                     with before(op):
-                        substitute(op, [constants.lower_constant(lowering, op)])
+                        substitute(op, constants.lower_constant(lowering, op))
         write(program.module, PARAMETERS, list(lowering.parameters.values()))

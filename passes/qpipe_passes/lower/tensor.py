@@ -81,10 +81,13 @@ def _generic(operands: Sequence[tuple[Tensor, Axes]], body: Callable[..., Expr])
     return Tensor(op.result, output.shape, output.dtype)
 
 
-def elementwise(inputs: Sequence[Tensor], dtype: DTypeLike, body: Callable[..., Expr]) -> Tensor:
-    """The result has the first input's shape. An input of lower rank runs over the last axes."""
+def elementwise(
+    inputs: Sequence[Tensor], dtype: DTypeLike, body: Callable[..., Expr], leading: Sequence[Tensor] = ()
+) -> Tensor:
+    """Shaped like the first input. One of lower rank runs over the last axes, and a `leading` one over the first."""
     rank = len(inputs[0].shape)
-    operands = [(each, range(rank - len(each.shape), rank)) for each in (*inputs, _empty(inputs[0].shape, dtype))]
+    operands = [(each, range(rank - len(each.shape), rank)) for each in inputs]
+    operands += [(each, range(len(each.shape))) for each in (*leading, _empty(inputs[0].shape, dtype))]
     return _generic(operands, lambda *elements: body(*elements[:-1]))
 
 
@@ -96,10 +99,19 @@ def generate(shape: Sequence[Index], dtype: DTypeLike, body: Callable[[list[Expr
     )
 
 
+def _zeros(shape: Sequence[Index], dtype: DTypeLike) -> Tensor:
+    empty = _empty(shape, dtype)
+    return Tensor(linalg.fill(constant(0, dtype).value, outs=[empty.value]), empty.shape, empty.dtype)
+
+
+def reduced(source: Tensor, kept: int, combine: Callable[[Expr, Expr], Expr]) -> Tensor:
+    """Combines all but the first `kept` axes, starting from 0."""
+    start = _zeros(source.shape[:kept], source.dtype)
+    return _generic([(source, range(len(source.shape))), (start, range(kept))], combine)
+
+
 def summed(inputs: Sequence[tuple[Tensor, Axes]], shape: Sequence[Index], dtype: DTypeLike) -> Tensor:
     """The sum of the inputs' products. The result runs over the first loops."""
-    empty = _empty(shape, dtype)
-    zeros = Tensor(linalg.fill(constant(0, dtype).value, outs=[empty.value]), empty.shape, empty.dtype)
 
     def add(first: Expr, *rest: Expr) -> Expr:
         term = first.astype(dtype)
@@ -107,4 +119,4 @@ def summed(inputs: Sequence[tuple[Tensor, Axes]], shape: Sequence[Index], dtype:
             term = term * factor.astype(dtype)
         return rest[-1] + term
 
-    return _generic([*inputs, (zeros, range(len(shape)))], add)
+    return _generic([*inputs, (_zeros(shape, dtype), range(len(shape)))], add)

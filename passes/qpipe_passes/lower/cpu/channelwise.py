@@ -9,6 +9,7 @@ from qpipe_dialect.records import Step, Window
 from qpipe_passes.lower.control import fold, for_, in_chunks
 from qpipe_passes.lower.cpu.contraction import store_results
 from qpipe_passes.lower.cpu.kernel import Buffer, Kernel, share
+from qpipe_passes.lower.epilogue import MUL_ROW_SCALES
 from qpipe_passes.lower.expr import Expr, Index, ceil_div, constant, fma, maximum, minimum, product, unravel
 from qpipe_passes.lower.portable.windows import lowest
 
@@ -22,7 +23,7 @@ class ChannelwiseKernel(Kernel):
     def start(self, source: Buffer, lanes: int) -> Expr:
         raise NotImplementedError
 
-    def visit(self, total: Expr, seen: Expr, inputs: list[Buffer], weight: Expr) -> Expr:
+    def visit(self, total: Expr, seen: Expr, inputs: list[Buffer], batch: Expr, weight: Expr) -> Expr:
         raise NotImplementedError
 
     def finish(self, total: Expr, inputs: list[Buffer], result: Buffer, row: Expr, channel: Index) -> None:
@@ -48,7 +49,7 @@ class ChannelwiseKernel(Kernel):
                 def walk(axis: int, offset: Expr, tap: Index, total: Expr) -> Expr:
                     if axis == len(pixel):
                         seen = source.load(offset * channels + channel, lanes)
-                        return self.visit(total, seen, inputs, tap * channels + channel)
+                        return self.visit(total, seen, inputs, batch, tap * channels + channel)
 
                     def step(at: Expr, totals: list[Expr]) -> list[Expr]:
                         position = offset * source.shape[axis + 1] + starts[axis] + at * window.dilations[axis]
@@ -77,16 +78,20 @@ class MaxPoolKernel(ChannelwiseKernel):
     def start(self, source: Buffer, lanes: int) -> Expr:
         return constant(lowest(source.dtype), source.dtype, lanes)
 
-    def visit(self, total: Expr, seen: Expr, inputs: list[Buffer], weight: Expr) -> Expr:
+    def visit(self, total: Expr, seen: Expr, inputs: list[Buffer], batch: Expr, weight: Expr) -> Expr:
         return maximum(seen, total)
 
     def finish(self, total: Expr, inputs: list[Buffer], result: Buffer, row: Expr, channel: Index) -> None:
         store_results(total, (), (), result, row, channel)
 
 
+def _of_sample(parameters: Buffer, batch: Expr) -> Expr:
+    return parameters[batch if parameters.shape else 0]
+
+
 @dataclass(frozen=True)
 class DepthwiseKernel(ChannelwiseKernel):
-    """Its weights are [tap, channel]."""
+    """Its inputs are those of a `ContractionKernel`, with the weights as [tap, channel]."""
 
     name = "depthwise"
 
@@ -96,11 +101,16 @@ class DepthwiseKernel(ChannelwiseKernel):
     def start(self, source: Buffer, lanes: int) -> Expr:
         return constant(0, np.float32 if source.dtype.kind == "f" else np.int32, lanes)
 
-    def visit(self, total: Expr, seen: Expr, inputs: list[Buffer], weight: Expr) -> Expr:
+    def visit(self, total: Expr, seen: Expr, inputs: list[Buffer], batch: Expr, weight: Expr) -> Expr:
         weights = inputs[1].load(weight, total.lanes or 1).astype(total.dtype)
         if total.dtype.kind == "f":
             return fma(seen, weights, total)
-        return total + (seen.astype(np.int32) - self.zero_point) * weights
+        zero_point = _of_sample(inputs[2], batch).astype(np.int32) if MUL_ROW_SCALES in self.steps else self.zero_point
+        return total + (seen.astype(np.int32) - zero_point) * weights
 
     def finish(self, total: Expr, inputs: list[Buffer], result: Buffer, row: Expr, channel: Index) -> None:
-        store_results(total, self.steps, inputs[2:], result, row, channel)
+        if MUL_ROW_SCALES in self.steps:
+            scale = _of_sample(inputs[3], row // product(result.shape[1:-1]))
+            store_results(total, self.steps, inputs[4:], result, row, channel, {MUL_ROW_SCALES: scale})
+        else:
+            store_results(total, self.steps, inputs[2:], result, row, channel)

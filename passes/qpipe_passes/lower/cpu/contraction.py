@@ -5,13 +5,14 @@ for each block of rows: load it
         for each tile of rows: multiply in registers, then apply the epilogue and store
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from qpipe_dialect.records import Step
 from qpipe_passes.lower import epilogue
+from qpipe_passes.lower.contraction import as_type
 from qpipe_passes.lower.control import branch, fold, for_
 from qpipe_passes.lower.cpu.kernel import CACHE_LINE, Buffer, Kernel, on_stack, share
 from qpipe_passes.lower.cpu.loader import Loader
@@ -26,16 +27,21 @@ def store_results(
     result: Buffer,
     row: Expr,
     column: Index,
-    row_sum: Expr | None = None,
+    of_row: Mapping[Step, Expr] | None = None,
 ) -> None:
     """Applies the epilogue to adjacent channels of one row."""
     at = row * result.shape[-1] + column
     operands = [extra.load(column if len(extra.shape) == 1 else at, totals.lanes or 1) for extra in extras]
-    result[at] = epilogue.apply(totals, steps, operands, row_sum)
+    result[at] = epilogue.apply(totals, steps, operands, of_row)
 
 
 @dataclass(frozen=True)
 class ContractionKernel(Kernel):
+    """Its inputs are the source, the packed weights, the run-time zero points and scales if any, and the extras.
+
+    With `batched`, the first axis of the source and of the result counts matrices, each with weights of its own.
+    """
+
     name = "contraction"
 
     loader: Loader
@@ -44,7 +50,9 @@ class ContractionKernel(Kernel):
     columns: int  # of each group
     tile_rows: int
     tiles: int  # in a block
+    zero_point: int
     steps: tuple[Step, ...]
+    batched: bool = False
 
     @property
     def block_rows(self) -> int:
@@ -53,7 +61,7 @@ class ContractionKernel(Kernel):
     @property
     def row_bytes(self) -> int:
         """A row in scratch memory, followed by its sum if the epilogue needs that."""
-        return round_up(4 * (self.panels.steps + (epilogue.ADD_ROW_SUMS in self.steps)), CACHE_LINE)
+        return round_up(4 * (self.panels.row_words + (epilogue.ADD_ROW_SUMS in self.steps)), CACHE_LINE)
 
     @property
     def scratch(self) -> int:
@@ -62,24 +70,34 @@ class ContractionKernel(Kernel):
     def _row(self, scratch: Buffer, row: Index) -> Buffer:
         return (scratch + row * self.row_bytes).view(self.panels.dot.row_type)
 
-    def _load(self, source: Buffer, result: Buffer, row: Expr, group: Expr, target: Buffer) -> None:
-        length = self.panels.steps * self.panels.dot.depth
-        self.loader.load(source, result, row, group, target, length)
-        if epilogue.ADD_ROW_SUMS in self.steps:
-            lanes = 4 * self.isa.lanes
-            whole = length - length % lanes
-            rest = constant(0, np.int32, lanes)
-            if whole < length:
-                rest = target.load_padded(whole, length - whole, lanes).astype(np.int32)
-            [sums] = fold(0, whole, lanes, [rest], lambda at, sums: [sums[0] + target.load(at, lanes).astype(np.int32)])
-            target.view(np.int32)[self.panels.steps] = sums.total()
+    def _store_sum(self, row: Buffer) -> None:
+        length, lanes = self.panels.steps * self.panels.dot.depth, 4 * self.isa.lanes
+        whole, rest = length - length % lanes, constant(0, np.int32, lanes)
+        if whole < length:
+            rest = row.load_padded(whole, length - whole, lanes).astype(np.int32)
+        [sums] = fold(0, whole, lanes, [rest], lambda at, sums: [sums[0] + row.load(at, lanes).astype(np.int32)])
+        row.view(np.int32)[self.panels.row_words] = sums.total()
 
     def emit(self, inputs: list[Buffer], outputs: list[Buffer], scratch: Buffer) -> None:
-        source, weights, extras = inputs[0], inputs[1 : 1 + self.weight_buffers], inputs[1 + self.weight_buffers :]
-        [result], width, groups = outputs, self.panels.width, self.loader.groups
-        rows, panels = product(result.shape[:-1]), ceil_div(self.columns, width)
-        decoded = scratch + self.block_rows * self.row_bytes
+        source, weights, rest = inputs[0], inputs[1 : 1 + self.weight_buffers], inputs[1 + self.weight_buffers :]
+        run_time, extras = (rest[:2], rest[2:]) if epilogue.MUL_ROW_SCALES in self.steps else ([], rest)
+        [result], width = outputs, self.panels.width
+        groups, rows = result.shape[:2] if self.batched else (self.loader.groups, product(result.shape[:-1]))
+        panels, decoded = ceil_div(self.columns, width), scratch + self.block_rows * self.row_bytes
         totals = on_stack(self.tile_rows * width, self.panels.dot.sum_type)
+
+        def parameters_of(row: Expr) -> dict[Step, Expr]:
+            steps = zip((epilogue.ADD_ROW_ZERO_POINTS, epilogue.MUL_ROW_SCALES), run_time, strict=False)
+            return {step: each[row // product(result.shape[len(each.shape) : -1])] for step, each in steps}
+
+        def load(row: Expr, group: Expr, target: Buffer) -> None:
+            padding: Index = self.zero_point
+            if run_time:
+                padding = as_type(parameters_of(row)[epilogue.ADD_ROW_ZERO_POINTS], target.dtype)
+            self.loader.load(source, result, row, group, target, self.panels.steps * self.panels.dot.depth, padding)
+            self.panels.arrange(target)
+            if epilogue.ADD_ROW_SUMS in self.steps:
+                self._store_sum(target)
 
         def run_tile(top: Expr, count: Expr, group: Expr, panel: Expr, tile: Expr) -> None:
             first = tile * self.tile_rows
@@ -87,15 +105,19 @@ class ContractionKernel(Kernel):
             sums = self.panels.sums(weights, group * panels + panel, decoded, loaded, tile, self.tiles)
             for position, total in enumerate(sums):
                 totals[position * self.isa.lanes] = total
+            column, own_extras = group * self.columns + panel * width, extras
+            if self.batched:
+                column, own_extras = panel * width, [extra + group * self.columns for extra in extras]
 
             def finish(lanes: int) -> None:
                 with for_(0, minimum(count - first, self.tile_rows)) as row:
-                    row_sum = None
+                    of_row = parameters_of(top + first + row)
                     if epilogue.ADD_ROW_SUMS in self.steps:
-                        row_sum = self._row(scratch, first + row).view(np.int32)[self.panels.steps]
-                    column = group * self.columns + panel * width
+                        of_row[epilogue.ADD_ROW_SUMS] = self._row(scratch, first + row).view(np.int32)[
+                            self.panels.row_words
+                        ]
                     values = totals.load(row * width, lanes)
-                    store_results(values, self.steps, extras, result, top + first + row, column, row_sum)
+                    store_results(values, self.steps, own_extras, result, top + first + row, column, of_row)
 
             rest = self.columns % width
             branch(not rest or (panels > 1 and panel < panels - 1), lambda: finish(width), lambda: finish(rest))
@@ -105,8 +127,10 @@ class ContractionKernel(Kernel):
         with for_(start // panels, ceil_div(stop, panels)) as slab:
             top, group = slab // groups * self.block_rows, slab % groups
             count = minimum(rows - top, self.block_rows)
+            if self.batched:
+                top = top + group * rows
             with for_(0, round_up(count, self.tile_rows)) as row:  # a short last tile repeats its last row
-                self._load(source, result, top + minimum(row, count - 1), group, self._row(scratch, row))
+                load(top + minimum(row, count - 1), group, self._row(scratch, row))
             with for_(maximum(start - slab * panels, 0), minimum(stop - slab * panels, panels)) as panel:
                 self.panels.prepare(weights, group * panels + panel, decoded)
                 with for_(0, ceil_div(count, self.tile_rows)) as tile:

@@ -6,8 +6,6 @@ Padding, strides, dilation and groups all end here, so the multiplying loop sees
 import math
 from dataclasses import dataclass
 
-import numpy as np
-
 from qpipe_dialect.records import Window
 from qpipe_passes.lower.contraction import as_type
 from qpipe_passes.lower.control import branch, for_
@@ -20,19 +18,17 @@ class Loader:
     window: Window | None
     groups: int
     depth: int
-    padding: int  # what stands for zero, as it is loaded
     width: int  # of a vector, in bytes
 
-    def _write(self, target: Buffer, length: int, source: Buffer | None, fill: int = 0) -> None:
+    def _write(self, target: Buffer, length: int, source: Buffer | None, fill: Index = 0) -> None:
         """Copies or fills `length` elements. The last vector overlaps the one before, so that none is partial."""
         lanes = min(self.width // target.dtype.itemsize, 1 << length.bit_length() - 1)
 
         def move(at: Index) -> None:
             if source is None:
-                target[at] = constant(fill, target.dtype, lanes)
+                target[at] = fill.broadcast(lanes) if isinstance(fill, Expr) else constant(fill, target.dtype, lanes)
                 return
-            values = source.load(at, lanes)
-            target[at] = (as_type(values, np.uint8) if values.dtype.itemsize == 1 else values).astype(target.dtype)
+            target[at] = as_type(source.load(at, lanes), target.dtype)
 
         whole = length - length % lanes
         chunk = math.gcd(whole, 4 * lanes)
@@ -42,8 +38,10 @@ class Loader:
         if whole < length:
             move(length - lanes)
 
-    def load(self, source: Buffer, result: Buffer, row: Expr, group: Expr, target: Buffer, length: int) -> None:
-        """Writes `length` elements: the patch for one row of the result, then zeros."""
+    def load(
+        self, source: Buffer, result: Buffer, row: Expr, group: Expr, target: Buffer, length: int, padding: Index
+    ) -> None:
+        """Writes `length` elements: the patch for one row of the result, then zeros. `padding` stands for 0."""
         if length > self.depth:
             self._write(target + self.depth, length - self.depth, None)
         if (window := self.window) is None:
@@ -69,7 +67,7 @@ class Loader:
                     branch(
                         not padded or (at >= 0) & (at < size),
                         lambda: walk(axis + 1, offset * size + at, into + tap * span),
-                        lambda: self._write(into + tap * span, span, None, self.padding),
+                        lambda: self._write(into + tap * span, span, None, padding),
                     )
 
             in_one_run = axis == last and self.groups == 1 and window.dilations[axis] == 1

@@ -34,6 +34,13 @@ class Panels:
         """Bytes that `prepare` needs."""
         return 0
 
+    @property
+    def row_words(self) -> int:
+        return self.steps
+
+    def arrange(self, row: Buffer) -> None:
+        """Runs once on each row that is loaded."""
+
     def pack(self, weights: np.ndarray) -> np.ndarray:
         """From [group, column, depth]. Each group gets whole panels."""
         _, columns, depth = weights.shape

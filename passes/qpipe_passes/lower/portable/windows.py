@@ -9,7 +9,7 @@ import numpy as np
 from qpipe_dialect.attributes import read
 from qpipe_dialect.records import Window
 from qpipe_passes.lower.contraction import windowed_shape
-from qpipe_passes.lower.expr import Expr, Index, maximum, minimum, select
+from qpipe_passes.lower.expr import Expr, Index, Operand, maximum, minimum, select
 from qpipe_passes.lower.state import Lowering
 from qpipe_passes.lower.tensor import Tensor, generate
 
@@ -19,7 +19,7 @@ def lowest(dtype: np.dtype[Any]) -> float:
 
 
 def read_tap(
-    source: Tensor, window: Window, pixel: Sequence[Expr], tap: Sequence[Index], channel: Expr, padding: float
+    source: Tensor, window: Window, pixel: Sequence[Expr], tap: Sequence[Index], channel: Expr, padding: Operand
 ) -> Expr:
     """What the output at `pixel`, batch first, sees at one position of its window."""
     position, inside = [pixel[0]], None

@@ -1,0 +1,58 @@
+"""Kernels that pass over the rows of a tensor: a bare epilogue, and quantization with run-time scales."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from qpipe_dialect.records import Step
+from qpipe_passes.lower import epilogue
+from qpipe_passes.lower.control import fold, for_, in_chunks
+from qpipe_passes.lower.cpu.contraction import store_results
+from qpipe_passes.lower.cpu.kernel import Buffer, Kernel, share
+from qpipe_passes.lower.expr import Expr, Index, constant, maximum, minimum, product
+
+
+@dataclass(frozen=True)
+class ElementwiseKernel(Kernel):
+    name = "elementwise"
+
+    steps: tuple[Step, ...]
+
+    def emit(self, inputs: list[Buffer], outputs: list[Buffer], scratch: None) -> None:
+        source, length = inputs[0], product(inputs[0].shape[-1:])
+        with for_(*share(product(source.shape[:-1]))) as row:
+
+            def run(at: Index, lanes: int) -> None:
+                store_results(source.load(row * length + at, lanes), self.steps, inputs[1:], outputs[0], row, at)
+
+            in_chunks(length, 4 * self.isa.lanes, run)
+
+
+@dataclass(frozen=True)
+class DynamicQuantizeKernel(Kernel):
+    name = "dynamic_quantize"
+
+    def emit(self, inputs: list[Buffer], outputs: list[Buffer], scratch: None) -> None:
+        [source], (codes, scales, zero_points) = inputs, outputs
+        length, lines = product(source.shape[-1:]), product(source.shape[len(scales.shape) : -1])
+        lanes = min(4 * self.isa.lanes, 1 << length.bit_length() - 1)
+        with for_(*share(product(scales.shape))) as group:
+            first, last = group * lines, (group + 1) * lines
+
+            def widen(line: Expr, ends: list[Expr]) -> list[Expr]:
+                def see(at: Expr, ends: list[Expr]) -> list[Expr]:
+                    values = source.load(line * length + minimum(at, length - lanes), lanes)
+                    return [minimum(values, ends[0]), maximum(values, ends[1])]
+
+                return fold(0, length, lanes, ends, see)
+
+            low, high = fold(first, last, 1, [constant(0, np.float32, lanes)] * 2, widen)
+            scale, zero_point = epilogue.run_time_parameters(low.total(minimum), high.total(maximum))
+            scales[group], zero_points[group] = scale, zero_point
+            with for_(first, last) as line:
+
+                def write(at: Index, count: int) -> None:
+                    values = source.load(line * length + at, count)
+                    codes[line * length + at] = epilogue.quantize_at_run_time(values, scale, zero_point)
+
+                in_chunks(length, lanes, write)
