@@ -2,6 +2,7 @@
 
     python benchmarks/export_models.py --out DIR [MODEL ...]
 
+`distilgpt2-past` is for generation: it takes any number of new tokens, and the keys and values of those before.
 It needs torch, transformers, onnx and onnxscript, but not pyqpipe.
 """
 
@@ -22,11 +23,13 @@ _EAGER = {"attn_implementation": "eager"}
 
 # The repository, the task and the settings of each model that is exported from PyTorch.
 FROM_TORCH: dict[str, tuple[str, str, dict[str, Any]]] = {
+    "resnet18": ("microsoft/resnet-18", "ImageClassification", {}),
     "resnet50": ("microsoft/resnet-50", "ImageClassification", {}),
     "vit": ("google/vit-base-patch16-224", "ImageClassification", _EAGER),
     "distilbert": ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "SequenceClassification", _EAGER),
     "distilgpt2": ("distilbert/distilgpt2", "CausalLM", _EAGER | {"use_cache": False}),
 }
+WITH_PAST = {"distilgpt2-past": "distilbert/distilgpt2"}
 FROM_ONNX = {"minilm": "Xenova/all-MiniLM-L6-v2"}
 
 
@@ -37,6 +40,48 @@ class OnlyLogits(torch.nn.Module):
 
     def forward(self, values: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:
         return (self.model(values) if mask is None else self.model(values, attention_mask=mask)).logits
+
+
+class WithPast(torch.nn.Module):
+    """The last token's logits, and each layer's keys and values with those of the new tokens added."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, ids: torch.Tensor, past: list[torch.Tensor]) -> list[torch.Tensor]:
+        cache = transformers.DynamicCache()
+        for keys, values in zip(past[::2], past[1::2], strict=True):
+            layer = transformers.DynamicLayer()
+            layer.lazy_initialization(keys, values)
+            layer.keys, layer.values = keys, values  # `update` would export a concatenation with an empty tensor.
+            cache.layers.append(layer)
+        seen, total = past[0].shape[2], past[0].shape[2] + ids.shape[1]
+        positions = torch.arange(seen, total)
+        mask = torch.where(torch.arange(total) <= positions[:, None], 0.0, torch.finfo(torch.float32).min)
+        hidden = self.model.transformer(
+            ids, past_key_values=cache, attention_mask=mask[None, None], position_ids=positions[None], use_cache=True
+        ).last_hidden_state
+        present = [part for layer in cache.layers for part in (layer.keys, layer.values)]
+        return [self.model.lm_head(hidden[:, -1]), *present]
+
+
+def with_past(name: str, path: Path) -> None:
+    model = transformers.AutoModelForCausalLM.from_pretrained(WITH_PAST[name], dtype=torch.float32, **_EAGER)
+    heads = model.config.num_attention_heads
+    parts = [f"{layer}.{part}" for layer in range(model.config.num_hidden_layers) for part in ("key", "value")]
+    past = [torch.zeros(1, heads, 5, model.config.hidden_size // heads) for _ in parts]
+    program = torch.onnx.export(
+        WithPast(model).eval(),
+        (torch.arange(3)[None], past),
+        input_names=["input_ids", *(f"past.{part}" for part in parts)],
+        output_names=["logits", *(f"present.{part}" for part in parts)],
+        dynamic_shapes=({1: torch.export.Dim("tokens")}, [{2: torch.export.Dim("past")}] * len(parts)),
+        opset_version=18,
+        dynamo=True,
+        verbose=False,
+    )
+    program.save(path, external_data=False)
 
 
 def from_torch(name: str, path: Path) -> None:
@@ -71,7 +116,8 @@ def from_onnx(name: str, path: Path) -> None:
 
 
 def main() -> None:
-    known = [*FROM_TORCH, *FROM_ONNX]
+    kinds = (FROM_TORCH, from_torch), (WITH_PAST, with_past), (FROM_ONNX, from_onnx)
+    known = {name: export for names, export in kinds for name in names}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="MODEL", help=f"{', '.join(known)} (default: all)")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR")
@@ -82,7 +128,7 @@ def main() -> None:
     for name in options.names or known:
         with tempfile.TemporaryDirectory(dir=options.out) as scratch:
             draft = Path(scratch, f"{name}.onnx")
-            (from_torch if name in FROM_TORCH else from_onnx)(name, draft)
+            known[name](name, draft)
             onnx.checker.check_model(draft)
             print(draft.replace(options.out / draft.name), flush=True)
 

@@ -4,6 +4,7 @@ import onnx
 import onnx_ir as ir
 
 from pyqpipe.onnx_input.graphs import all_graphs, all_nodes, describe, own_values
+from pyqpipe.onnx_input.quantized import operators
 from qpipe_dialect.errors import Error
 
 
@@ -26,14 +27,15 @@ def check_connections(model: ir.Model) -> None:
 
 
 def check_ops(model: ir.Model) -> None:
-    """Every op is a standard one of the model's opset, with attributes of the right types."""
+    """Every op is a quantized one that can be read, or a standard one with attributes of the right types."""
     version, newest = model.opset_imports.get("", 0), onnx.defs.onnx_opset_version()
     if version > newest:
         raise Error(
             f"its opset, {version}, is newer than the onnx package knows. Export it at opset {newest} or lower."
         )
     unknown: dict[str, str | None] = {}
-    for node in all_nodes(model.graph):
+    nodes = [node for node in all_nodes(model.graph) if not operators.is_known(node)]
+    for node in nodes:
         if node.domain or not onnx.defs.has(node.op_type, version):
             unknown.setdefault(f"{node.domain}.{node.op_type}" if node.domain else node.op_type, node.name)
     if unknown:
@@ -42,7 +44,7 @@ def check_ops(model: ir.Model) -> None:
             f"these ops are not in standard ONNX{f' at opset {version}' if version else ''}: {listed}. "
             "Export the model with standard ops only, before any runtime has optimized it."
         )
-    for node in all_nodes(model.graph):
+    for node in nodes:
         declared = onnx.defs.get_schema(node.op_type, version).attributes if node.attributes else {}
         for name, attr in node.attributes.items():
             expected = declared[name].type.value if name in declared else None  # type: ignore[attr-defined]

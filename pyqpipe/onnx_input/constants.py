@@ -4,6 +4,7 @@ import math
 import warnings
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
@@ -34,8 +35,8 @@ def can_fold(node: ir.Node) -> bool:
 
 
 def would_copy_weight(node: ir.Node) -> bool:
-    """Whether folding would store a second form of a weight that something else still reads."""
-    if sum(map(_elements, node.outputs)) <= graphs.SMALL:
+    """Whether folding would store a second form of a weight that something else still reads, other than its codes."""
+    if node.op_type == "QuantizeLinear" or sum(map(_elements, node.outputs)) <= graphs.SMALL:
         return False
     weights = [value for value in node.inputs if value is not None and graphs.is_weight(value)]
     return any(value.is_graph_output() or len(value.consumers()) > 1 for value in weights)
@@ -53,6 +54,8 @@ def _elements(value: ir.Value) -> float:
 def fold(node: ir.Node, opset: int) -> bool:
     """Replace `node` by its results. It stays, for the compiler, if ONNX's reference cannot compute it."""
     proto = standalone(node)
+    if node.op_type == "QuantizeLinear":  # ONNX Runtime's own has the newer types at any opset.
+        opset = onnx.defs.onnx_opset_version()
     tensors = {f"i{index}": value.const_value for index, value in enumerate(node.inputs) if value and value.const_value}
     dtypes = [value.dtype.numpy() for value in node.outputs if value.dtype is not None]
 

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from pyqpipe.onnx_input import graphs, shape_arithmetic
 from pyqpipe.onnx_input.graphs import attribute, describe
+from pyqpipe.onnx_input.quantized import parameters
 from pyqpipe.onnx_input.shape_rules import RULES
 from pyqpipe.onnx_input.symbols import Size, Symbols, is_static
 from qpipe_dialect.errors import Error
@@ -52,8 +53,11 @@ class Inference:
             ) from error
 
     def _infer_plain(self, node: ir.Node) -> None:
-        self._ask_onnx(node)
         result = node.outputs[0]
+        if node.op_type in parameters.ROUNDINGS:
+            result.type, result.shape = parameters.result_type(node), graphs.operand(node, 0).shape
+            return
+        self._ask_onnx(node)
         if node.op_type in _LIKE_OPERAND:
             result.type, result.shape = graphs.operand(node, 0).type, graphs.operand(node, 0).shape
         if node.op_type in RULES and (sizes := RULES[node.op_type](self.symbols, node)) is not None:

@@ -113,7 +113,7 @@ def _count_parts(node: ir.Node) -> None:
         graphs.set_attributes(node, {"num_outputs": len(node.outputs)})
 
 
-def _mark_flattening(node: ir.Node) -> None:
+def mark_flattening(node: ir.Node) -> None:
     node.meta[_FLATTENS] = True
 
 
@@ -165,7 +165,7 @@ _CHANGES: dict[str, list[tuple[int, Callable[[ir.Node], None]]]] = {
     "Resize": [(13, _upgrade_resize)],
     "RoiAlign": [(16, _keep_roi_corners)],
     "Split": [(13, _to_input("split")), (18, _count_parts)],
-    **{op_type: [(13, _mark_flattening)] for op_type in ("Softmax", "LogSoftmax", "Hardmax")},
+    **{op_type: [(13, mark_flattening)] for op_type in ("Softmax", "LogSoftmax", "Hardmax")},
     **{op_type: [(13, _to_input("axes"))] for op_type in ("Squeeze", "Unsqueeze", "ReduceSum")},
     **{f"Reduce{kind}": [(18, _to_input("axes"))] for kind in _REDUCTIONS},
 }

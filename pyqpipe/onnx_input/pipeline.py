@@ -9,8 +9,10 @@ from dataclasses import dataclass
 import onnx
 import onnx_ir as ir
 
-from pyqpipe.onnx_input import activations, checks, convolution, layer_norm, opset, structure
+from pyqpipe.onnx_input import activations, checks, convolution, layer_norm, linear, opset, structure
 from pyqpipe.onnx_input.input_shapes import fix_input_shapes
+from pyqpipe.onnx_input.quantized.canonical import make_canonical
+from pyqpipe.onnx_input.quantized.operators import spell_out
 from pyqpipe.onnx_input.reading import read_source
 from pyqpipe.onnx_input.simplify import simplify
 from qpipe_dialect.errors import Error
@@ -19,7 +21,7 @@ from qpipe_dialect.errors import Error
 @dataclass(frozen=True)
 class CleanModel:
     """A model at opset 20 or later, sorted, with unique names, a type and rank on every value, and every constant
-    an initializer. Its arrays may be read-only."""
+    an initializer. Its arrays may be read-only. `quantized.canonical` lists the quantized ops that it may have."""
 
     model: ir.Model
     source_digest: str
@@ -56,9 +58,11 @@ def _clean(model: ir.Model, shapes: Mapping[str, Sequence[int]]) -> list[str]:
     opset.upgrade(model)
     # Before folding, so that a tied weight that was stored twice is seen to be shared.
     structure.merge_equal_weights(model.graph)
+    notices += spell_out(model.graph)
     simplify(model)
     checks.check_values(model.graph)
-    for fuse in (layer_norm.fuse, activations.fuse, convolution.fuse):
+    notices += make_canonical(model)
+    for fuse in (layer_norm.fuse, activations.fuse, convolution.fuse, linear.fuse):
         fuse(model.graph)
         structure.remove_unused(model.graph)
     structure.make_names_unique(model.graph)
