@@ -17,6 +17,7 @@ from qpipe_dialect.context import ir_context
 from qpipe_dialect.records import RESIDUAL_STEPS, Quantization, Window
 from qpipe_dialect.store import WeightStore
 from qpipe_dialect.tensors import dtype_of, shape_of, tensor_type
+from qpipe_dialect.weight_ops import LutToDense, SparseToDense
 from qpipe_passes.graph import set_name
 from qpipe_passes.lower.cpu.isa import ISAS
 from qpipe_passes.program import Program
@@ -82,6 +83,20 @@ class Cases:
         kind = tensor_type(shape_of(codes), np.float32)
         return ops.AffineDequantize(codes, scales, zero_point, to_attribute(block), kind).output
 
+    def table(self, shape, block, bits, dtype=np.float16, length=1, indices=None, table=None):
+        counts = [-(-size // step) if step else 1 for size, step in zip(shape, block, strict=True)]
+        if table is None:
+            table = self.weight((self.random((*counts, 2**bits, length), np.float32) / 8).astype(dtype))
+        if indices is None:
+            indices = self.weight(self.random((-(-shape[0] // length), *shape[1:]), np.uint8) >> 8 - bits, bits)
+        return LutToDense(indices, table, to_attribute(block), to_attribute(0), tensor_type(shape, np.float32)).output
+
+    def sparse(self, shape, dtype, bits=8):
+        mask = self.rng.random(shape) < 0.4
+        values = self.random(int(mask.sum()), dtype)
+        stored = self.weight(values >> 8 - bits if bits < 8 else values, bits)
+        return SparseToDense(self.weight(mask.astype(np.uint8), 1), stored, tensor_type(shape, dtype)).output
+
     def quantization(self, dtype, scale):
         return Quantization(np.dtype(dtype).name, float(np.float32(scale)), int(self.random((), dtype)))
 
@@ -118,6 +133,10 @@ class Cases:
         kinds = (shape, np.uint8), (shape[:leading], np.float32), (shape[:leading], np.uint8)
         codes, *coding = ops.DynamicQuantize(source, *(tensor_type(*kind) for kind in kinds)).results
         return codes, tuple(coding)
+
+    def named(self, name):
+        """The ops that are made inside it have this node name."""
+        return ir.Location.name(name)
 
     def add(self, name, value):
         set_name(value, name)

@@ -33,6 +33,11 @@ class Contraction(WithExtras):
     def is_integer(self) -> bool:
         return dtype_of(self.input).kind != "f"
 
+    @property
+    def output_axis(self) -> int:
+        """Of the weight."""
+        return 1 if isinstance(self, MatMul) and not read(self, "transposed") else 0
+
 
 class Quantize(Op, name="quantize"):
     """`clamp(round_half_even(input * (1 / scale)) + zero_point)`."""

@@ -55,7 +55,7 @@ _UNARY: dict[str, Callable[..., np.ndarray]] = {
     "hard_sigmoid": lambda x, slope, offset: np.clip(x * slope + offset, 0, 1),
     "hard_swish": lambda x: x * np.clip(x * (1 / 6) + 0.5, 0, 1),
     "gelu": lambda x: x * np.vectorize(math.erfc, otypes=[float])(-x / math.sqrt(2)) / 2,
-    "gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+    "gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x.astype(float) ** 3))) / 2,
 }
 
 
@@ -93,20 +93,13 @@ def _convolve(x: np.ndarray, weight: np.ndarray, window: Window, groups: int) ->
     return np.reshape(sums, (*np.shape(sums)[:-2], len(weight)))
 
 
-def integer_weight(op: Any, value_of: Lookup) -> tuple[np.ndarray, np.ndarray]:
-    """An integer contraction's weight codes less their zero point, and what turns each channel's sum into a value."""
-    axis = 1 if isinstance(op, ops.MatMul) and not read(op, "transposed") else 0
-    codes, scales = integer_parts(op.weight, axis, value_of)
-    quantization = read(op, "quantization")
-    return codes, scales * np.float32(quantization.scale) if quantization else scales
-
-
 def _contraction(op: Any, value_of: Lookup) -> np.ndarray:
     x, multiplier = value_of(op.input).astype(np.float64), np.ones((), np.float32)  # float64 holds any int32 exactly
     if op.is_integer:
         quantization = read(op, "quantization")
         x -= quantization.zero_point if quantization else _leading(value_of(op.input_zero_point), x.ndim)
-        weight, multiplier = integer_weight(op, value_of)
+        weight, multiplier = integer_parts(op.weight, op.output_axis, value_of)
+        multiplier = multiplier * np.float32(quantization.scale if quantization else 1)
     else:
         weight = value_of(op.weight)
     if isinstance(op, ops.Conv):

@@ -3,16 +3,19 @@
 Each row of the result is a patch of the input times a matrix of weights, for each group.
 """
 
+import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from qpipe_dialect import ops, reference
+from qpipe_dialect import ops
 from qpipe_dialect.attributes import read
 from qpipe_dialect.records import Quantization, Step, Window
 from qpipe_dialect.tensors import dtype_of, static_shape
+from qpipe_dialect.weight_ops import integer_parts
 from qpipe_passes.graph import node_name
 from qpipe_passes.lower import iree_ops
 from qpipe_passes.lower.epilogue import ADD_ROW_SUMS, ADD_ROW_ZERO_POINTS, MUL_ROW_SCALES, TO_FLOAT
@@ -38,40 +41,23 @@ def check_sizes(op: Any, actual: tuple[Index, ...], wanted: tuple[Index, ...]) -
 
 
 @dataclass(frozen=True)
-class Contraction:
+class Matrix:
+    """An op's weight."""
+
     op: Any
-    source: Tensor
-    quantization: Quantization | None
-    window: Window | None
-    groups: int
-    columns: int  # of each group
-    depth: int
-    shape: tuple[Index, ...]
-    dtype: np.dtype[Any]
-    steps: tuple[Step, ...]
-    extras: tuple[Tensor, ...]
-    run_time: tuple[Tensor, ...]  # the input's zero points and scales, if they are computed
 
-    @staticmethod
-    def of(op: Any) -> "Contraction":
-        source, weight, window = Tensor.of(op.input), static_shape(op.weight), read(op, "window")
-        channels, groups = weight[0 if window or read(op, "transposed") else 1], read(op, "groups", 1)
-        shape = windowed_shape(op, source, window, channels) if window else (*source.shape[:-1], channels)
-        extras = tuple(Tensor.of(extra) for extra in op.extras)
-        for extra in extras:
-            check_sizes(op, extra.shape, shape)
-        sizes = groups, channels // groups, int(np.prod(weight)) // channels
-        quantization, steps = read(op, "quantization"), read(op, "epilogue")
-        run_time = tuple(Tensor.of(each) for each in (op.input_zero_point, op.input_scale) if each is not None)
-        return Contraction(
-            op, source, quantization, window, *sizes, shape, dtype_of(op.output), steps, extras, run_time
-        )
+    @cached_property
+    def groups(self) -> int:
+        return int(read(self.op, "groups", 1))
 
-    def zero_point(self, dtype: DTypeLike) -> int:
-        """The fixed part of the input's zero point, once its codes are moved to `dtype`."""
-        if self.source.dtype.kind == "f":
-            return 0
-        return zero_point_as(self.quantization or Quantization("uint8", 1, 0), dtype)
+    @cached_property
+    def columns(self) -> int:
+        """Of each group."""
+        return int(static_shape(self.op.weight)[self.op.output_axis]) // self.groups
+
+    @cached_property
+    def depth(self) -> int:
+        return math.prod(static_shape(self.op.weight)) // (self.groups * self.columns)
 
     def arrange(self, weight: np.ndarray) -> np.ndarray:
         """An array like the weight, as [group, column, depth]. Depth runs over the taps, then the channels."""
@@ -80,6 +66,35 @@ class Contraction:
         elif not read(self.op, "transposed"):
             weight = weight.T
         return weight.reshape(self.groups, self.columns, self.depth)
+
+
+@dataclass(frozen=True)
+class Contraction(Matrix):
+    source: Tensor
+    quantization: Quantization | None
+    window: Window | None
+    shape: tuple[Index, ...]
+    dtype: np.dtype[Any]
+    steps: tuple[Step, ...]
+    extras: tuple[Tensor, ...]
+    run_time: tuple[Tensor, ...]  # the input's zero points and scales, if they are computed
+
+    @staticmethod
+    def of(op: Any) -> "Contraction":
+        source, window, channels = Tensor.of(op.input), read(op, "window"), static_shape(op.weight)[op.output_axis]
+        shape = windowed_shape(op, source, window, channels) if window else (*source.shape[:-1], channels)
+        extras = tuple(Tensor.of(extra) for extra in op.extras)
+        for extra in extras:
+            check_sizes(op, extra.shape, shape)
+        quantization, steps = read(op, "quantization"), read(op, "epilogue")
+        run_time = tuple(Tensor.of(each) for each in (op.input_zero_point, op.input_scale) if each is not None)
+        return Contraction(op, source, quantization, window, shape, dtype_of(op.output), steps, extras, run_time)
+
+    def zero_point(self, dtype: DTypeLike) -> int:
+        """The fixed part of the input's zero point, once its codes are moved to `dtype`."""
+        if self.source.dtype.kind == "f":
+            return 0
+        return zero_point_as(self.quantization or Quantization("uint8", 1, 0), dtype)
 
 
 Epilogue = tuple[tuple[Step, ...], tuple[Tensor, ...]]  # steps, and the extra operands that they take
@@ -91,21 +106,22 @@ class IntegerWeights:
 
     codes: np.ndarray
     shifts: np.ndarray
-    multipliers: np.ndarray
+    scales: np.ndarray
 
     @staticmethod
     def of(lowering: Lowering, contraction: Contraction) -> "IntegerWeights":
-        weight, multipliers = reference.integer_weight(contraction.op, lowering.program.array)
+        weight, scales = integer_parts(contraction.op.weight, contraction.op.output_axis, lowering.program.array)
         weight = contraction.arrange(weight)
         low, high = weight.min(-1).astype(np.int32), weight.max(-1).astype(np.int32)
         shifts = np.maximum(high - 127, 0) + np.minimum(low + 128, 0)
         codes = weight - shifts[..., None] if shifts.any() else weight
-        return IntegerWeights(codes.astype(np.int8, copy=False), shifts, multipliers)
+        return IntegerWeights(codes.astype(np.int8, copy=False), shifts, scales)
 
     def scaling(self, lowering: Lowering, contraction: Contraction) -> Epilogue:
         """From exact sums to the op's result."""
         steps = (TO_FLOAT, *[MUL_ROW_SCALES] * bool(contraction.run_time), Step("mul"), *contraction.steps)
-        return steps, (lowering.parameter(self.multipliers), *contraction.extras)
+        scales = self.scales * np.float32(contraction.quantization.scale if contraction.quantization else 1)
+        return steps, (lowering.parameter(scales), *contraction.extras)
 
     def epilogue(self, lowering: Lowering, contraction: Contraction, zero_point: int) -> Epilogue:
         """The same from sums of products of bare codes, where the input's have this fixed `zero_point`."""

@@ -192,6 +192,11 @@ def vector_of(array: np.ndarray) -> Expr:
     return Expr(arith.constant(attribute.type, attribute), array.dtype, len(array))
 
 
+def from_lanes(scalars: Sequence[Expr]) -> Expr:
+    dtype, lanes = scalars[0].dtype, len(scalars)
+    return Expr(vector.from_elements(mlir_type(dtype, lanes), [each.value for each in scalars]), dtype, lanes)
+
+
 def index(value: Index) -> Expr:
     return value if isinstance(value, Expr) else constant(value, INDEX)
 
@@ -233,13 +238,6 @@ def fma(left: Operand, right: Operand, addend: Operand) -> Expr:
 def intrinsic(name: str, operands: Sequence[Expr], dtype: DTypeLike, lanes: int) -> Expr:
     result = llvm.call_intrinsic(mlir_type(dtype, lanes), name, [each.value for each in operands], [], [])
     return Expr(result, np.dtype(dtype), lanes)
-
-
-def concatenate(parts: Sequence[Expr]) -> Expr:
-    if len(parts) == 1:
-        return parts[0]
-    first, second = concatenate(parts[: len(parts) // 2]), concatenate(parts[len(parts) // 2 :])
-    return first.shuffle(range((first.lanes or 0) + (second.lanes or 0)), second)
 
 
 def ceil_div(count: Any, size: Any) -> Any:

@@ -44,7 +44,7 @@ def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
 
 
 def _exp2(x: Expr) -> Expr:
-    """For x in -127..127. At -127 it is exactly 0."""
+    """For x in -127..128. At those ends it is exactly 0 and infinity."""
     shifted = x + (ROUNDER + 127)
     power = (shifted.view(np.int32) << 23).view(np.float32)
     return _polynomial(x - (shifted - (ROUNDER + 127)), _exp2_polynomial()) * power
@@ -55,7 +55,7 @@ def exp_of_negative(x: Expr) -> Expr:
 
 
 def sigmoid(x: Expr) -> Expr:
-    return 1.0 / (_exp2(minimum(126.0, maximum(-127.0, x * -LOG2_E))) + 1.0)
+    return 1.0 / (_exp2(minimum(128.0, maximum(-127.0, x * -LOG2_E))) + 1.0)
 
 
 def tanh(x: Expr) -> Expr:

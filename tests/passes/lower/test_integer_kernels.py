@@ -103,8 +103,6 @@ BUILDERS = {
     "max_pool": functools.partial(max_pool, dtype=np.int8),
 }
 
-pytestmark = pytest.mark.xdist_group("integer_kernels")
-
 
 @pytest.fixture(scope="module")
 def cases():

@@ -16,8 +16,9 @@ from qpipe_passes.lower.contraction import as_type
 from qpipe_passes.lower.control import branch, fold, for_
 from qpipe_passes.lower.cpu.kernel import CACHE_LINE, Buffer, Kernel, on_stack, share
 from qpipe_passes.lower.cpu.loader import Loader
-from qpipe_passes.lower.cpu.panels import Panels
-from qpipe_passes.lower.expr import Expr, Index, ceil_div, constant, maximum, minimum, product, round_up
+from qpipe_passes.lower.cpu.panels import Panels, Totals
+from qpipe_passes.lower.cpu.tiling import FEW_ROWS
+from qpipe_passes.lower.expr import Expr, Index, ceil_div, constant, maximum, minimum, product, round_up, select
 
 
 def store_results(
@@ -65,7 +66,7 @@ class ContractionKernel(Kernel):
 
     @property
     def scratch(self) -> int:
-        return self.block_rows * self.row_bytes + self.panels.scratch
+        return self.block_rows * self.row_bytes + (self.panels.scratch if self.tile_rows > 1 else 0)
 
     def _row(self, scratch: Buffer, row: Index) -> Buffer:
         return (scratch + row * self.row_bytes).view(self.panels.dot.row_type)
@@ -99,10 +100,7 @@ class ContractionKernel(Kernel):
             if epilogue.ADD_ROW_SUMS in self.steps:
                 self._store_sum(target)
 
-        def run_tile(top: Expr, count: Expr, group: Expr, panel: Expr, tile: Expr) -> None:
-            first = tile * self.tile_rows
-            loaded = [self._row(scratch, first + row) for row in range(self.tile_rows)]
-            sums = self.panels.sums(weights, group * panels + panel, decoded, loaded, tile, self.tiles)
+        def store(sums: Totals, top: Expr, first: Expr, count: Index, group: Expr, panel: Expr) -> None:
             for position, total in enumerate(sums):
                 totals[position * self.isa.lanes] = total
             column, own_extras = group * self.columns + panel * width, extras
@@ -110,7 +108,7 @@ class ContractionKernel(Kernel):
                 column, own_extras = panel * width, [extra + group * self.columns for extra in extras]
 
             def finish(lanes: int) -> None:
-                with for_(0, minimum(count - first, self.tile_rows)) as row:
+                with for_(0, count) as row:
                     of_row = parameters_of(top + first + row)
                     if epilogue.ADD_ROW_SUMS in self.steps:
                         of_row[epilogue.ADD_ROW_SUMS] = self._row(scratch, first + row).view(np.int32)[
@@ -129,9 +127,24 @@ class ContractionKernel(Kernel):
             count = minimum(rows - top, self.block_rows)
             if self.batched:
                 top = top + group * rows
-            with for_(0, round_up(count, self.tile_rows)) as row:  # a short last tile repeats its last row
+            few = self.tile_rows == 1 or (isinstance(rows, Expr) and not self.loader.window and count <= FEW_ROWS)
+            # A short last tile repeats its last row.
+            whole = round_up(count, self.tile_rows)
+            with for_(0, select(few, count, whole) if isinstance(few, Expr) else whole) as row:
                 load(top + minimum(row, count - 1), group, self._row(scratch, row))
             with for_(maximum(start - slab * panels, 0), minimum(stop - slab * panels, panels)) as panel:
-                self.panels.prepare(weights, group * panels + panel, decoded)
-                with for_(0, ceil_div(count, self.tile_rows)) as tile:
-                    run_tile(top, count, group, panel, tile)
+                number = group * panels + panel
+
+                def row_by_row() -> None:
+                    with for_(0, count) as row:
+                        store(self.panels.row_sums(weights, number, self._row(scratch, row)), top, row, 1, group, panel)
+
+                def in_tiles() -> None:
+                    self.panels.prepare(weights, number, decoded)
+                    with for_(0, ceil_div(count, self.tile_rows)) as tile:
+                        first = tile * self.tile_rows
+                        loaded = [self._row(scratch, first + row) for row in range(self.tile_rows)]
+                        sums = self.panels.sums(weights, number, decoded, loaded, tile, self.tiles)
+                        store(sums, top, first, minimum(count - first, self.tile_rows), group, panel)
+
+                branch(few, row_by_row, in_tiles)

@@ -9,7 +9,8 @@ import numpy as np
 from qpipe_passes.lower.control import fold
 from qpipe_passes.lower.cpu.isa import Dot, Isa
 from qpipe_passes.lower.cpu.kernel import CACHE_LINE, Buffer
-from qpipe_passes.lower.expr import INDEX, Expr, Index, ceil_div, constant, select, vector_of
+from qpipe_passes.lower.expr import INDEX, Expr, Index, ceil_div, constant, index, select, vector_of
+from qpipe_passes.lower.tensor import Tensor
 
 Totals = list[Expr]  # row by row, one for each vector of the panel
 
@@ -43,9 +44,20 @@ class Panels:
 
     def pack(self, weights: np.ndarray) -> np.ndarray:
         """From [group, column, depth]. Each group gets whole panels."""
-        _, columns, depth = weights.shape
-        padded = np.pad(weights, ((0, 0), (0, -columns % self.width), (0, self.steps * self.dot.depth - depth)))
-        return np.ascontiguousarray(padded.reshape(-1, self.width, self.steps, self.dot.depth).transpose(0, 2, 1, 3))
+        padding = (0, 0), (0, -weights.shape[1] % self.width), (0, self.steps * self.dot.depth - weights.shape[2])
+        padded = np.pad(weights, padding) if np.any(padding) else weights
+        return padded.reshape(-1, self.width, self.steps, self.dot.depth).transpose(0, 2, 1, 3).copy()
+
+    def by_panel(self, parameters: np.ndarray) -> np.ndarray:
+        """[group, column, block] as [panel, block, column]."""
+        padded = np.pad(parameters, ((0, 0), (0, -parameters.shape[1] % self.width), (0, 0)))
+        return padded.reshape(-1, self.width, parameters.shape[2]).transpose(0, 2, 1)
+
+    def element(self, tensors: Sequence[Tensor], column: Index, step: Index) -> Expr:
+        """One float weight from the packed arrays, for a Gather that shares them."""
+        return tensors[0][(column // self.width * self.steps + step) * self.width + column % self.width,].astype(
+            np.float32
+        )
 
     def prepare(self, buffers: Sequence[Buffer], panel: Expr, scratch: Buffer) -> None:
         """Runs once before a block of rows meets a panel."""
@@ -82,6 +94,10 @@ class Panels:
         weights = buffers[0] + panel * size
         pace = ceil_div(self.width * self.dot.depth * weights.dtype.itemsize, tiles)
         return self.multiply(weights, rows, (weights + size).view(np.int8) + tile * (pace * self.steps), pace)
+
+    def row_sums(self, buffers: Sequence[Buffer], panel: Expr, row: Buffer) -> Totals:
+        """Of a single row, with no `prepare` before it."""
+        return self.sums(buffers, panel, row, [row], index(0), 1)
 
 
 def risky_pairs(weights: np.ndarray) -> np.ndarray:

@@ -4,62 +4,68 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from torch_mlir import ir
 
 from qpipe_dialect import ops
 from qpipe_dialect.attributes import read
 from qpipe_dialect.records import Step, Window
 from qpipe_dialect.tensors import dtype_of, shape_of
-from qpipe_passes.graph import producer
-from qpipe_passes.lower.contraction import Contraction, IntegerWeights, as_type, check_sizes, zero_point_as
+from qpipe_passes.graph import is_constant, kind, producer, users
+from qpipe_passes.lower import matrices
+from qpipe_passes.lower.contraction import Contraction, IntegerWeights, Matrix, as_type, check_sizes, zero_point_as
 from qpipe_passes.lower.cpu import tiling
+from qpipe_passes.lower.cpu.affine_panels import AffinePanels
 from qpipe_passes.lower.cpu.channelwise import DepthwiseKernel
 from qpipe_passes.lower.cpu.contraction import ContractionKernel
-from qpipe_passes.lower.cpu.isa import FLOAT, Dot, Isa
+from qpipe_passes.lower.cpu.decoding import DecodingPanels
+from qpipe_passes.lower.cpu.isa import FLOAT, Isa
 from qpipe_passes.lower.cpu.loader import Loader
-from qpipe_passes.lower.cpu.panels import Panels, PanelsWithExtras, risky_pairs, saturates_often
+from qpipe_passes.lower.cpu.packing import Packed, pack_dense, pack_floats, plain_panels
+from qpipe_passes.lower.cpu.panels import Panels
 from qpipe_passes.lower.epilogue import ADD_ROW_SUMS
 from qpipe_passes.lower.expr import Expr, Index, ceil_div, constant, minimum, product, select
+from qpipe_passes.lower.portable.constants import gather_rows
 from qpipe_passes.lower.portable.contraction import batch_steps
 from qpipe_passes.lower.state import Lowering
 from qpipe_passes.lower.tensor import Tensor, elementwise, generate, summed
-
-
-def _layout(isa: Isa, dot: Dot, columns: int, depth: int) -> tuple[Isa, Dot, int, int]:
-    return isa, dot, tiling.panel_vectors(isa, columns), ceil_div(depth, dot.depth)
-
-
-def _pack(isa: Isa, weights: np.ndarray) -> tuple[Panels, Sequence[np.ndarray]]:
-    dot = FLOAT if weights.dtype == np.float32 else isa.dot
-    if dot.saturates and saturates_often(weights, isa):
-        dot = isa.exact_dot
-    layout = _layout(isa, dot, *weights.shape[1:])
-    if dot.saturates and risky_pairs(weights).any():
-        panels = PanelsWithExtras(*layout)
-        return panels, panels.split(panels.pack(weights))
-    return Panels(*layout), (Panels(*layout).pack(weights),)
+from qpipe_passes.op_table import weight_axes
 
 
 def _tiles(panels: Panels, rows: Index, weight_bytes: int) -> tuple[int, int]:
-    height = tiling.tile_rows(panels.isa, panels.dot, panels.vectors, rows)
-    return height, tiling.block_tiles(rows, height, 4 * panels.steps, weight_bytes)
+    decodes = isinstance(panels, DecodingPanels)
+    few = decodes and isinstance(rows, int) and rows <= tiling.FEW_ROWS
+    height = 1 if few else tiling.tile_rows(panels.isa, panels.dot, panels.vectors, rows)
+    return height, tiling.block_tiles(rows, height, 4 * panels.steps, weight_bytes, decodes)
+
+
+def _packed_at_run_time(panels: Panels, sizes: tuple[Index, int, int], element: matrices.Element) -> Tensor:
+    """`sizes` are the groups, the columns and the depth."""
+    groups, columns, depth = sizes
+
+    def packed(at: list[Expr]) -> Expr:
+        step, column = at[2] * panels.dot.depth + at[4], at[1] * panels.width + at[3]
+        return select(step < depth, element(at[0], minimum(column, columns - 1), minimum(step, depth - 1)), 0)
+
+    shape = (groups, ceil_div(columns, panels.width), panels.steps, panels.width, panels.dot.depth)
+    return generate(shape, np.float32 if panels.dot == FLOAT else np.int8, packed)
 
 
 def _general(
     lowering: Lowering,
     contraction: Contraction,
     panels: Panels,
-    arrays: Sequence[np.ndarray],
+    weights: Sequence[Tensor],
     steps: tuple[Step, ...],
     extras: Sequence[Tensor],
 ) -> list[Tensor]:
     isa, rows = panels.isa, product(contraction.shape[:-1])
     loader = Loader(contraction.window, contraction.groups, contraction.depth, 4 * isa.lanes)
     tiles, zero_point = (
-        _tiles(panels, rows, sum(each.nbytes for each in arrays)),
+        _tiles(panels, rows, sum(product(each.shape) * each.dtype.itemsize for each in weights)),
         contraction.zero_point(panels.dot.row_type),
     )
-    kernel = ContractionKernel(isa, loader, panels, len(arrays), contraction.columns, *tiles, zero_point, steps)
-    inputs = [contraction.source, *map(lowering.parameter, arrays), *contraction.run_time, *extras]
+    kernel = ContractionKernel(isa, loader, panels, len(weights), contraction.columns, *tiles, zero_point, steps)
+    inputs = [contraction.source, *weights, *contraction.run_time, *extras]
     work = (rows + 4) * contraction.groups * contraction.columns * contraction.depth
     return kernel.launch(lowering, inputs, [(contraction.shape, contraction.dtype)], work=work, scratch=kernel.scratch)
 
@@ -79,20 +85,61 @@ def _depthwise(lowering: Lowering, isa: Isa, contraction: Contraction, window: W
     )
 
 
-def lower_contraction(lowering: Lowering, isa: Isa, op: Any) -> list[Tensor] | str:
-    if not op.is_integer and not isinstance(producer(op.weight), ops.Weight):
-        return "no kernel decodes its weight"
+def _gathers(weight: ir.Value) -> list[Any]:
+    return [op for op in users(weight) if isinstance(op, ops.Gather) or (kind(op) == "Gather" and weight_axes(op, 0))]
+
+
+def _pack(lowering: Lowering, isa: Isa, contraction: Contraction, integers: IntegerWeights | None) -> Packed | str:
+    if integers is None:
+        packed = pack_floats(lowering.program, isa, contraction)
+    elif matrices.is_stored_plainly(contraction):
+        packed = pack_dense(isa, integers.codes)
+    else:
+        return "integer sums take whole bytes"
+    if isinstance(packed, Packed) and _gathers(contraction.op.weight) and not _serves_gathers(contraction.op, packed):
+        return "a Gather shares it" if isinstance(producer(contraction.op.weight), ops.CONSTEXPR) else packed
+    return packed
+
+
+def _serves_gathers(op: Any, packed: Packed) -> bool:
+    readable = type(packed.panels) in (Panels, AffinePanels) and packed.panels.dot == FLOAT
+    return readable and isinstance(op, ops.MatMul)
+
+
+def lower_contraction(lowering: Lowering, isa: Isa, op: Any) -> list[Tensor]:
     contraction = Contraction.of(op)
-    window = contraction.window
+    window, sizes = contraction.window, (contraction.groups, contraction.columns, contraction.depth)
     if window and contraction.columns == 1 and contraction.depth == product(window.sizes):
         return _depthwise(lowering, isa, contraction, window)
-    if not op.is_integer:
-        packed = _pack(isa, contraction.arrange(lowering.program.array(op.weight)))
-        return _general(lowering, contraction, *packed, contraction.steps, contraction.extras)
-    integers = IntegerWeights.of(lowering, contraction)
-    panels, arrays = _pack(isa, integers.codes)
-    epilogue = integers.epilogue(lowering, contraction, contraction.zero_point(panels.dot.row_type))
-    return _general(lowering, contraction, panels, arrays, *epilogue)
+    integers = IntegerWeights.of(lowering, contraction) if op.is_integer else None
+    steps, extras, packed = contraction.steps, contraction.extras, _pack(lowering, isa, contraction, integers)
+    if isinstance(packed, str):
+        lowering.program.notice(
+            op, f"its weight is decoded before the kernel on each call, which is slow, since {packed}"
+        )
+        panels = plain_panels(isa, isa.exact_dot if integers else FLOAT, *sizes[1:])
+        weights = [_packed_at_run_time(panels, sizes, matrices.element_of(lowering, contraction, integers))]
+    else:
+        panels, weights = packed.panels, [lowering.parameter(array) for array in packed.arrays]
+        if packed.scales is not None:
+            steps, extras = (Step("mul"), *steps), (lowering.parameter(packed.scales), *extras)
+    if integers:
+        steps, extras = integers.epilogue(lowering, contraction, contraction.zero_point(panels.dot.row_type))
+    return _general(lowering, contraction, panels, weights, steps, extras)
+
+
+def lower_tied_gather(lowering: Lowering, isa: Isa, op: Any) -> list[Tensor]:
+    """A table that is also a matmul's weight has one packed copy: the matmul's, which the Gather reads too."""
+    table = op.operands[0]
+    matmuls = (user for user in users(table) if isinstance(user, ops.MatMul) and user.weight == table)
+    matmul = next(matmuls, None) if is_constant(table) and op in _gathers(table) else None
+    if matmul is None or matmul.is_integer:
+        return []
+    packed, axis = pack_floats(lowering.program, isa, Matrix(matmul)), matmul.output_axis
+    if isinstance(packed, str) or not _serves_gathers(matmul, packed):
+        return []
+    tensors = [lowering.packed(array) for array in packed.arrays]
+    return [gather_rows(op, lambda at: packed.panels.element(tensors, at[axis], at[1 - axis]))]
 
 
 def lower_batch_matmul(lowering: Lowering, isa: Isa, op: Any) -> list[Tensor] | str:
@@ -102,14 +149,9 @@ def lower_batch_matmul(lowering: Lowering, isa: Isa, op: Any) -> list[Tensor] | 
         return "the sizes of its second operand are not fixed"
     left, right, dot = Tensor.of(op.left), Tensor.of(op.right), isa.exact_dot
     check_sizes(op, right.shape[:-1], (*left.shape[:-2], left.shape[-1]))
-    batch, rows, panels = product(left.shape[:-2]), left.shape[-2], Panels(*_layout(isa, dot, columns, depth))
+    batch, rows, panels = product(left.shape[:-2]), left.shape[-2], plain_panels(isa, dot, columns, depth)
     codes = elementwise([right.reshape((batch, depth, columns))], np.int8, lambda code: as_type(code, np.int8))
-
-    def packed(at: list[Expr]) -> Expr:
-        step, column = at[2] * dot.depth + at[4], at[1] * panels.width + at[3]
-        return select(step < depth, codes[at[0], minimum(step, depth - 1), minimum(column, columns - 1)], 0)
-
-    weights = generate((batch, ceil_div(columns, panels.width), panels.steps, panels.width, dot.depth), np.int8, packed)
+    weights = _packed_at_run_time(panels, (batch, columns, depth), lambda at, column, step: codes[at, step, column])
     left_zero = zero_point_as(read(op, "left_quantization"), dot.row_type)
     right_zero = zero_point_as(read(op, "right_quantization"), np.int8)
     sums = summed([(codes, (0, 2, 1))], (batch, columns), np.int32).reshape((batch * columns,))

@@ -8,6 +8,7 @@ import numpy as np
 from qpipe_dialect import ops
 from qpipe_dialect.attributes import read
 from qpipe_dialect.tensors import dtype_of, shape_of
+from qpipe_passes.graph import kind
 from qpipe_passes.lower.contraction import check_sizes, windowed_shape
 from qpipe_passes.lower.cpu import products
 from qpipe_passes.lower.cpu.attention import AttentionKernel, panel_width
@@ -92,6 +93,8 @@ _KERNELS: dict[type, Callable[[Lowering, Isa, Any], list[Tensor] | str]] = {
 
 def lower_op(lowering: Lowering, isa: Isa, op: Any) -> list[Tensor]:
     """The op's results, or none if it is left to the portable lowering."""
+    if kind(op) in ("Gather", "qpipe.gather"):
+        return products.lower_tied_gather(lowering, isa, op)
     results = _KERNELS[type(op)](lowering, isa, op) if type(op) in _KERNELS else []
     if isinstance(results, str):
         lowering.program.notice(op, f"takes the portable lowering, since {results}")

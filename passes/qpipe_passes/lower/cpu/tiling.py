@@ -3,10 +3,12 @@
 from qpipe_passes.lower.cpu.isa import Dot, Isa
 from qpipe_passes.lower.expr import Index, ceil_div
 
+FEW_ROWS = 3  # up to here, decoding a weight again for each row beats storing it decoded
 _TALLEST = 12
 _SMALL_WEIGHTS = 128 << 10  # these stay in a core's own cache from one block to the next
 _SMALL_BLOCK = 16 << 10
 _LARGE_BLOCK = 256 << 10
+_DECODED_BLOCK = 2 << 20
 _DYNAMIC_ROWS = 128  # what a block is sized for when the number of rows is not known
 
 
@@ -26,9 +28,9 @@ def tile_rows(isa: Isa, dot: Dot, vectors: int, rows: Index) -> int:
     return min(range(1, tallest + 1), key=lambda height: ceil_div(rows, height) * (height + 0.5))
 
 
-def block_tiles(rows: Index, height: int, row_bytes: int, weight_bytes: int) -> int:
-    """Large weights are read once for each block, so they get large blocks."""
-    budget = _SMALL_BLOCK if weight_bytes <= _SMALL_WEIGHTS else _LARGE_BLOCK
+def block_tiles(rows: Index, height: int, row_bytes: int, weight_bytes: int, decodes: bool) -> int:
+    """Large weights are read once for each block, and compressed ones decoded, so they get large blocks."""
+    budget = _DECODED_BLOCK if decodes else _SMALL_BLOCK if weight_bytes <= _SMALL_WEIGHTS else _LARGE_BLOCK
     tiles = ceil_div(rows if isinstance(rows, int) else _DYNAMIC_ROWS, height)
     blocks = ceil_div(tiles, max(2, min(budget // row_bytes, 2 * _DYNAMIC_ROWS) // height))
     return ceil_div(tiles, blocks)

@@ -4,15 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from qpipe_dialect import ops
 from qpipe_dialect.attributes import read
 from qpipe_dialect.records import Step
-from qpipe_dialect.tensors import dtype_of, static_shape
-from qpipe_passes.graph import producer
-from qpipe_passes.lower import epilogue
+from qpipe_dialect.tensors import dtype_of
+from qpipe_passes.lower import epilogue, matrices
 from qpipe_passes.lower.contraction import Contraction, IntegerWeights, as_type, check_sizes
 from qpipe_passes.lower.expr import Expr, Operand, product, unravel
-from qpipe_passes.lower.portable.constants import reader
 from qpipe_passes.lower.portable.windows import read_tap
 from qpipe_passes.lower.state import Lowering
 from qpipe_passes.lower.tensor import Tensor, elementwise, generate, summed
@@ -38,21 +35,15 @@ def _patches(contraction: Contraction) -> Tensor:
     return generate(shape, source.dtype, element)
 
 
-def float_weights(lowering: Lowering, contraction: Contraction) -> Tensor:
+def _weights(lowering: Lowering, contraction: Contraction, integers: IntegerWeights | None) -> Tensor:
     """[group, column, depth]. A compressed weight is decoded on each call, into memory that the next op reuses."""
-    op, shape = contraction.op, static_shape(contraction.op.weight)
-    if isinstance(producer(op.weight), ops.Weight):
-        return lowering.parameter(contraction.arrange(lowering.program.array(op.weight)))
-    weight = reader(lowering, op.weight)
-
-    def element(position: list[Expr]) -> Expr:
-        group, column, step = position
-        if contraction.window is None:
-            return weight((column, step) if read(op, "transposed") else (step, column))
-        *tap, channel = unravel(step, (*shape[2:], shape[1]))
-        return weight((group * contraction.columns + column, channel, *tap))
-
-    return generate((contraction.groups, contraction.columns, contraction.depth), np.float32, element)
+    if matrices.is_stored_plainly(contraction):
+        if integers:
+            return lowering.packed(integers.codes)
+        return lowering.parameter(contraction.arrange(lowering.program.array(contraction.op.weight)))
+    element = matrices.element_of(lowering, contraction, integers)
+    shape = contraction.groups, contraction.columns, contraction.depth
+    return generate(shape, np.int8 if integers else np.float32, lambda position: element(*position))
 
 
 def lower_contraction(lowering: Lowering, op: Any) -> Tensor:
@@ -60,11 +51,11 @@ def lower_contraction(lowering: Lowering, op: Any) -> Tensor:
     patches, steps, extras = _patches(contraction), contraction.steps, contraction.extras
     if op.is_integer:
         integers = IntegerWeights.of(lowering, contraction)
-        weights = lowering.packed(integers.codes)
+        weights = _weights(lowering, contraction, integers)
         steps, extras = integers.epilogue(lowering, contraction, contraction.zero_point(np.int8))
         patches = elementwise([patches], np.int8, lambda codes: as_type(codes, np.int8))
     else:
-        weights = float_weights(lowering, contraction)
+        weights = _weights(lowering, contraction, None)
 
     shape, dtype = (*patches.shape[:2], contraction.columns), np.int32 if op.is_integer else np.float32
     sums = summed([(patches, (0, 1, 3)), (weights, (1, 2, 3))], shape, dtype).reshape(contraction.shape)

@@ -1,0 +1,129 @@
+"""Panels that stay compressed in memory, and are decoded by the kernel.
+
+With few rows the time goes into reading weights, so they are decoded in registers, on their way into the products.
+With many, each panel is decoded once into scratch memory, and the float loop runs on that.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from qpipe_passes.lower.control import fold, for_
+from qpipe_passes.lower.cpu.kernel import CACHE_LINE, Buffer
+from qpipe_passes.lower.cpu.panels import Panels, Totals
+from qpipe_passes.lower.expr import Expr, Index, constant, fma
+
+_CHAINS = 8  # independent sums that keep the multipliers busy
+_AHEAD = 2048  # bytes
+
+
+def run_length(bits: int, container: int) -> int:
+    """The fewest fields that fill whole containers."""
+    return container // math.gcd(container, bits)
+
+
+def pack_fields(fields: np.ndarray, bits: int, dtype: type) -> np.ndarray:
+    """[..., run, lane] into [..., container, lane]: each lane is a stream of bits of its own."""
+    size = 8 * np.dtype(dtype).itemsize
+    packed: np.ndarray = np.zeros((*fields.shape[:-2], fields.shape[-2] * bits // size, fields.shape[-1]), dtype)
+    for number in range(fields.shape[-2]):
+        at, shift = divmod(number * bits, size)
+        field: np.ndarray = fields[..., number, :].astype(dtype)
+        packed[..., at, :] |= field << shift
+        if shift + bits > size:
+            packed[..., at + 1, :] |= field >> size - shift
+    return packed
+
+
+def field_at(containers: Sequence[Expr], number: int, bits: int) -> Expr:
+    """One field of a run, at the bottom of each lane. The bits above it are not cleared."""
+    size = 8 * containers[0].dtype.itemsize
+    at, shift = divmod(number * bits, size)
+    field = containers[at] >> shift
+    return field | containers[at + 1] << size - shift if shift + bits > size else field
+
+
+@dataclass(frozen=True)
+class DecodingPanels(Panels):
+    """The depth is a whole number of blocks, and a block a whole number of runs. The first buffer holds the runs."""
+
+    bits: int
+    block: int
+
+    @property
+    def run(self) -> int:
+        """How many steps are decoded together."""
+        raise NotImplementedError
+
+    def decode(self, buffers: Sequence[Buffer], panel: Expr, packed: Buffer) -> list[list[Expr]]:
+        """The vectors of each step of the run that starts at `packed`."""
+        raise NotImplementedError
+
+    def scaled(self, buffers: Sequence[Buffer], panel: Expr, block: Expr) -> "Scaling | None":
+        """What turns a block's decoded vectors into weights, if they are not that already."""
+        return None
+
+    @property
+    def scratch(self) -> int:
+        return 4 * self.steps * self.width
+
+    def _run_at(self, buffers: Sequence[Buffer], panel: Expr, step: Index) -> list[list[Expr]]:
+        size = self.run * self.width * self.bits // 8
+        packed = buffers[0].view(np.uint8) + (panel * self.steps + step) // self.run * size
+        for line in range(0, size, CACHE_LINE):
+            packed.prefetch(_AHEAD + line, level=1)
+        return self.decode(buffers, panel, packed)
+
+    def prepare(self, buffers: Sequence[Buffer], panel: Expr, scratch: Buffer) -> None:
+        with for_(0, self.steps // self.block) as block:
+            scaling = self.scaled(buffers, panel, block)
+            with for_(0, self.block, self.run) as first:
+                step = block * self.block + first
+                for offset, vectors in enumerate(self._run_at(buffers, panel, step)):
+                    for number, vector in enumerate(vectors):
+                        weights = scaling.weights(vector, number, offset) if scaling else vector
+                        scratch.view(np.float32)[(step + offset) * self.width + number * self.isa.lanes] = weights
+
+    def sums(
+        self, buffers: Sequence[Buffer], panel: Expr, scratch: Buffer, rows: Sequence[Buffer], tile: Expr, tiles: int
+    ) -> Totals:
+        return self.multiply(scratch.view(np.float32), rows, None, 0)
+
+    def row_sums(self, buffers: Sequence[Buffer], panel: Expr, row: Buffer) -> Totals:
+        zero, chains = constant(0, np.float32, self.isa.lanes), max(1, _CHAINS // self.vectors)
+        stride = self.run * math.gcd(self.block // self.run, max(1, 32 // self.run))
+
+        def add_block(block: Expr, totals: Totals) -> Totals:
+            def add_runs(first: Expr, partial: Totals) -> Totals:
+                for start in range(0, stride, self.run):
+                    step = block * self.block + first + start
+                    for offset, vectors in enumerate(self._run_at(buffers, panel, step)):
+                        x, chain = row[step + offset].broadcast(self.isa.lanes), (start + offset) % chains
+                        for number, vector in enumerate(vectors):
+                            partial[number * chains + chain] = fma(vector, x, partial[number * chains + chain])
+                return partial
+
+            partial = fold(0, self.block, stride, [zero] * (chains * self.vectors), add_runs)
+            sums = [sum(partial[at + 1 : at + chains], partial[at]) for at in range(0, len(partial), chains)]
+            scaling = self.scaled(buffers, panel, block)
+            return scaling.add(totals, sums, row[self.steps + block]) if scaling else sums
+
+        return fold(0, self.steps // self.block, 1, [zero] * self.vectors, add_block)
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """One block's scales and zero points, for each vector. Step n of a run decodes to its code times `factors[n]`."""
+
+    scales: Sequence[Expr]
+    zero_points: Sequence[Expr]
+    factors: Sequence[float]
+
+    def weights(self, codes: Expr, number: int, step: int) -> Expr:
+        return (codes - self.zero_points[number] * self.factors[step]) * self.scales[number]
+
+    def add(self, totals: Totals, sums: Totals, row_sum: Expr) -> Totals:
+        parts = zip(totals, sums, self.scales, self.zero_points, strict=True)
+        return [fma(fma(zero, 0.0 - row_sum, own), scale, total) for total, own, scale, zero in parts]
