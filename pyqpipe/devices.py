@@ -1,4 +1,4 @@
-"""IREE devices, each with threads of its own."""
+"""IREE devices: a CPU with threads of its own, or a GPU."""
 
 import math
 import os
@@ -6,6 +6,8 @@ import threading
 from pathlib import Path
 
 import iree.runtime as rt
+
+from pyqpipe import hardware
 
 # IREE's task executor has room for no more workers.
 MAX_THREADS = 64
@@ -29,6 +31,24 @@ def cpu_device(threads: int) -> rt.HalDevice:
             driver = rt._binding.create_hal_driver("local-task")
     # Without the cache, every call allocates its scratch memory anew, and a large block is page-faulted in anew.
     return driver.create_default_device(allocators=["caching"])
+
+
+def gpu_device(api: str) -> rt.HalDevice:
+    return rt.get_driver(api).create_device(hardware.gpu(api))
+
+
+def copy_to_host(device: rt.HalDevice, view: rt.HalBufferView) -> rt.HalBuffer:
+    """Goes through a staging buffer. IREE's `to_host` imports a pointer, which some Vulkan drivers refuse."""
+    staging = device.allocator.allocate_buffer(
+        memory_type=int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE),
+        allowed_usage=int(rt.BufferUsage.TRANSFER_TARGET | rt.BufferUsage.MAPPING_SCOPED),
+        allocation_size=view.get_buffer().byte_length(),
+    )
+    timeline = device.create_semaphore(0)
+    ready, done = (rt.HalFence.create_at(timeline, point) for point in (0, 1))
+    device.queue_copy(view.get_buffer(), staging, wait_semaphores=ready, signal_semaphores=done)
+    done.wait()
+    return staging
 
 
 def usable_cores() -> int:

@@ -9,8 +9,9 @@ from qpipe_dialect.attributes import write
 from qpipe_dialect.errors import Error, suggest
 from qpipe_passes.base import Pass
 from qpipe_passes.graph import before, kind, replace, users
+from qpipe_passes.lower import guards, variants
 from qpipe_passes.lower.cpu import select
-from qpipe_passes.lower.cpu.isa import ISAS
+from qpipe_passes.lower.cpu.isa import ISAS, Isa
 from qpipe_passes.lower.portable import constants, contraction, expand, rounding, windows
 from qpipe_passes.lower.state import Lowering
 from qpipe_passes.lower.tensor import Tensor
@@ -33,6 +34,10 @@ _LINALG: dict[type, Callable[[Lowering, Any], Tensor | list[Tensor]]] = {
 _EXPANSIONS = {ops.LayerNorm: expand.expand_layer_norm, ops.Attention: expand.expand_attention}
 
 
+def _parts(option: str) -> list[str]:
+    return option.split("+") if option else []
+
+
 @dataclass(frozen=True)
 class Lower(Pass):
     name = "lower"
@@ -40,30 +45,42 @@ class Lower(Pass):
     isa: str = PORTABLE  # or the instruction set to generate kernels for
     plain: bool = False  # spell the instruction set's own instructions in plain arithmetic
     guard: str = ""  # processor features to check at load, joined by "+"
+    faster: str = ""  # further instruction sets to pick from at load, slowest first, joined by "+"
+    subgroup: int = 0  # the width of a GPU's subgroups, to check at load
 
     def __post_init__(self) -> None:
-        if self.isa != PORTABLE and self.isa not in ISAS:
-            raise Error(f"there is no instruction set {self.isa!r}. {suggest(self.isa, [PORTABLE, *ISAS])}")
+        for name in (*_parts(self.faster), *([] if self.isa == PORTABLE else [self.isa])):
+            if name not in ISAS:
+                raise Error(f"there is no instruction set {name!r}. {suggest(name, [PORTABLE, *ISAS])}")
+
+    def _described(self, name: str) -> Isa:
+        return ISAS[name].spelled_out() if self.plain else ISAS[name]
+
+    def _isa_at(self, op: Any) -> Isa | None:
+        name = (self.faster and variants.isa_name_at(op)) or self.isa
+        return None if name == PORTABLE else self._described(name)
 
     def __call__(self, program: Program) -> None:
-        lowering, isa = Lowering(program), ISAS.get(self.isa)
-        if isa and self.plain:
-            isa = isa.spelled_out()
+        lowering, faster = Lowering(program), [self._described(name) for name in _parts(self.faster)]
         if self.guard:
-            lowering.require(tuple(self.guard.split("+")))
+            guards.require_features(lowering, _parts(self.guard))
+        if self.subgroup:
+            guards.require_subgroups(lowering, self.subgroup)
+        if faster:
+            variants.split(lowering, faster)
 
         def substitute(op: Any, tensors: Tensor | list[Tensor]) -> None:
             for result, tensor in zip(op.results, tensors if isinstance(tensors, list) else [tensors], strict=True):
                 replace(result, tensor.to_graph(result))
 
         for op in program.all_ops():
-            if not isa and type(op) in _EXPANSIONS:
+            if type(op) in _EXPANSIONS and not self._isa_at(op):
                 with before(op):
                     for old, new in zip(op.results, _EXPANSIONS[type(op)](op), strict=True):
                         replace(old, new)
         for op in program.all_ops():
             with before(op):
-                if isa and (tensors := select.lower_op(lowering, isa, op)):
+                if (isa := self._isa_at(op)) and (tensors := select.lower_op(lowering, isa, op)):
                     substitute(op, tensors)
                 elif type(op) in _LINALG:
                     substitute(op, _LINALG[type(op)](lowering, op))
@@ -77,4 +94,5 @@ class Lower(Pass):
                 if readers:
                     with before(op):
                         substitute(op, constants.lower_constant(lowering, op))
+        variants.mark_kernels(lowering, faster)
         write(program.module, PARAMETERS, list(lowering.parameters.values()))

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 from torch_mlir import ir
@@ -17,7 +18,7 @@ class Lowering:
     def __init__(self, program: Program) -> None:
         self.program, self._main = program, program.main
         self.parameters: dict[str, str] = {}  # the store's key for each content
-        self.kernels: dict[Hashable, str] = {}
+        self.kernels: dict[tuple[Any, Hashable], str] = {}  # the name for each kernel and its tensors' types
         self._has_threads = False
 
     @contextmanager
@@ -52,12 +53,3 @@ class Lowering:
                     count = iree_ops.query_device("hal.dispatch", "concurrency", np.int32, 1)
                     iree_ops.store_global("threads", maximum(count, 1).astype(INDEX).value)
         return Expr(iree_ops.load_global("threads", mlir_type(INDEX)), INDEX)
-
-    def require(self, features: tuple[str, ...]) -> None:
-        """Refuses at load a processor without these features, which would otherwise die of an illegal instruction."""
-        with ir.InsertionPoint.at_block_begin(self.program.module.regions[0].blocks[0]), iree_ops.initializer():
-            for feature in features:
-                iree_ops.check(
-                    iree_ops.query_device("hal.cpu", feature, bool, 0),
-                    f"this model needs a processor with {feature}. Compile it again on this machine.",
-                )

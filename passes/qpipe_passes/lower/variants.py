@@ -89,7 +89,7 @@ def isa_name_at(op: Any) -> str | None:
 
 def mark_kernels(lowering: Lowering, faster: Sequence[Isa]) -> None:
     """LLVM compiles a function for the processor that its attributes name."""
-    isas = {name: key[0].isa for key, name in lowering.kernels.items() if key[0].isa in faster}  # type: ignore[index]
+    isas = {name: kernel.isa for (kernel, _), name in lowering.kernels.items() if kernel.isa in faster}
     for op in lowering.program.module.regions[0].blocks[0]:
         if kind(op) == "stream.executable" and (isa := isas.get(op.attributes["sym_name"].value)):
             (function,) = op.regions[0].blocks[0].operations[1].regions[0].blocks[0]

@@ -35,6 +35,12 @@ def _vpmaddubsw(isa: "Isa", total: Expr, x: Expr, weights: Expr) -> Expr:
     return _vpmaddwd(isa, total, pairs, constant(1, np.int16, 2 * isa.lanes))
 
 
+def _sdot(isa: "Isa", total: Expr, x: Expr, weights: Expr) -> Expr:
+    if isa.plain:
+        return total + _adjacent_products(x, weights, 4)
+    return intrinsic("llvm.aarch64.neon.sdot", [total, x, weights], np.int32, isa.lanes)
+
+
 @dataclass(frozen=True)
 class Dot:
     """Adds to each lane of a total the products of four bytes of a row with that lane's weights."""
@@ -55,11 +61,13 @@ FLOAT = Dot(lambda _, total, x, weights: fma(x, weights, total), np.float32, np.
 VNNI = Dot(_vpdpbusd, np.uint8, np.int8, np.int32, 0)
 BYTE_PAIRS = Dot(_vpmaddubsw, np.uint8, np.int8, np.int32, 2, saturates=True)
 WORD_PAIRS = Dot(_vpmaddwd, np.int16, np.int16, np.int32, 1)
+SDOT = Dot(_sdot, np.int8, np.int8, np.int32, 0)
 
 
 @dataclass(frozen=True)
 class Isa:
     name: str
+    processor: str  # by LLVM's name
     features: tuple[str, ...]
     lanes: int  # of 32 bits
     registers: int
@@ -72,11 +80,14 @@ class Isa:
         return replace(self, plain=True)
 
 
+_AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = ("avx512f", "avx512bw", "avx512vl", "avx512dq")
 ISAS = {  # best first
     isa.name: isa
     for isa in (
-        Isa("avx512-vnni", (*_AVX512, "avx512vnni"), 16, 32, 4, VNNI, VNNI),
-        Isa("avx2", ("avx2", "fma", "f16c"), 8, 16, 2, BYTE_PAIRS, WORD_PAIRS),
+        Isa("avx512-vnni", "x86-64-v4", (*_AVX512, "avx512vnni"), 16, 32, 4, VNNI, VNNI),
+        Isa("avx-vnni", "x86-64-v3", (*_AVX2, "avxvnni"), 8, 16, 2, VNNI, VNNI),
+        Isa("avx2", "x86-64-v3", _AVX2, 8, 16, 2, BYTE_PAIRS, WORD_PAIRS),
+        Isa("arm-dotprod", "generic", ("dotprod",), 4, 32, 4, SDOT, SDOT),
     )
 }
