@@ -5,12 +5,16 @@ from pathlib import Path
 
 from pyqpipe import header
 from pyqpipe.compiled import FORMAT, Compiled
+from pyqpipe.index_bounds import lookups
 from pyqpipe.iree_compile import iree_compile
 from pyqpipe.loading import Source, load
+from pyqpipe.model import Model
 from pyqpipe.targets import Target, find_target
+from qpipe_dialect import ops
 from qpipe_dialect.attributes import read, write
 from qpipe_dialect.context import ir_context
 from qpipe_dialect.errors import Error
+from qpipe_dialect.tensors import dtype_of, is_tensor
 from qpipe_passes import pipeline
 from qpipe_passes.graph import NAMES, kind, node_name
 from qpipe_passes.lower.iree_ops import PARAMETER_SCOPE
@@ -26,11 +30,20 @@ _FLAGS = (
     "--iree-vm-bytecode-module-strip-source-map=true",
     "--iree-parameter-import-maximum-size=9223372036854775807",
 )
+_WRONG_ON_GPUS = {"AveragePool", "Conv", "ConvTranspose", "LpPool", "MaxPool"}  # where the fuse stage leaves one
 
 
-def compile(model: Source, target: str = "cpu") -> Compiled:
-    """Compiles for `target`: "cpu" for this machine, or one of the variants in docs/targets.md."""
-    chosen, program = find_target(target), load(model).program
+def target_for(model: Model, name: str | Target) -> Target:
+    """With no Vulkan device at hand, the model's types decide the variant."""
+    with ir_context():
+        results = (result for op in model.program.all_ops() for result in op.results if is_tensor(result))
+        return find_target(name, float64=name == "vulkan" and any(dtype_of(each) == "float64" for each in results))
+
+
+def compile(model: Source, target: str | Target = "cpu") -> Compiled:
+    """Compiles for `target`: "cpu", "vulkan" or "cuda" for this machine, or one of the variants in docs/targets.md."""
+    model = load(model)
+    chosen, program = target_for(model, target), model.program
     with ir_context():
         if read(program.module, PARAMETERS) is not None:
             raise Error("The model is already lowered. Compile the model from before the pass `lower`.")
@@ -43,8 +56,7 @@ def build(fused: Program, target: Target, *, plain: bool = False) -> Compiled:
     source, weights, output = (Path(folder.name) / name for name in ("model.mlir", "model.safetensors", "model.vmfb"))
     try:
         with ir_context():
-            program = pipeline.run(fused, ["layout", Lower(target.isa, plain, "+".join(target.features))])
-            _finish(program, target)
+            program = _lowered(fused, target, plain)
             # IREE has another version of MLIR, and the generic form is the one that does not change.
             source.write_text(program.module.get_asm(enable_debug_info=True, print_generic_op_form=True), "utf-8")
         program.store.save(weights, "")
@@ -59,19 +71,37 @@ def build(fused: Program, target: Target, *, plain: bool = False) -> Compiled:
                 f"Cannot write to {folder.name}: {error}. Free some space, or point TMPDIR elsewhere."
             ) from None
         raise
-    if target.isa == PORTABLE:
-        notices.append(f"{target.name} has no tuned kernels, so every op takes the portable lowering")
     return Compiled(output, keep=folder, notices=notices)
 
 
-def _finish(program: Program, target: Target) -> None:
+def _notice_risks(program: Program, target: Target) -> None:
+    if target.api == "cpu" and target.isa == PORTABLE:
+        base = "its lowest variant" if target.faster else target.name
+        program.notices.append(f"{base} has no tuned kernels, so every op takes the portable lowering")
+    if target.subgroup:
+        program.notices.append(f"{target.name} is for one kind of device. For a file that all run, use vulkan:generic")
+    for op in program.all_ops():
+        if target.api != "cpu" and kind(op) in _WRONG_ON_GPUS:
+            program.notice(op, f"IREE's own {kind(op)} is used, which has been wrong on GPUs. Validate on the device")
+    for argument in program.body.arguments:
+        for op, checked in lookups(program, argument):
+            if not checked and isinstance(op, ops.Gather):
+                program.notice(op, "its indices are computed in the model, so one that is out of range is clamped")
+
+
+def _lowered(fused: Program, target: Target, plain: bool) -> Program:
+    signature, program = header.signature_of(fused), pipeline.run(fused, "layout")
+    _notice_risks(program, target)
+    faster = "+".join(each.isa for each in reversed(target.faster))
+    program = pipeline.run(program, Lower(target.isa, plain, "+".join(target.features), faster, target.subgroup))
     for op in program.all_ops():
         if kind(op).startswith("qpipe."):  # it would crash IREE
             raise Error(f"{node_name(op)} is a {kind(op)}, which has no lowering here. Leave it out in the recipe.")
         write(op, NAMES, None)
     about = {
         "qpipe.format": str(FORMAT),
-        "qpipe.signature": read(program.module, header.SIGNATURE),
+        "qpipe.signature": signature.to_json(),
         "qpipe.target": target.name,
     }
     write(program.main, "iree.reflection", about)
+    return program

@@ -1,5 +1,8 @@
 """What a module says about itself, in attributes at its top."""
 
+from dataclasses import replace
+
+from pyqpipe.index_bounds import index_bounds
 from pyqpipe.signature import Signature
 from qpipe_dialect.attributes import read
 from qpipe_passes.program import Program
@@ -13,4 +16,9 @@ OPSET = "torch.onnx_meta.opset_version"  # on the function
 
 
 def signature_of(program: Program) -> Signature:
-    return Signature.from_json(read(program.module, SIGNATURE))
+    stored = Signature.from_json(read(program.module, SIGNATURE))
+    inputs = (
+        replace(spec, bounds=spec.bounds or index_bounds(program, argument))
+        for spec, argument in zip(stored.inputs, program.body.arguments, strict=False)
+    )
+    return replace(stored, inputs=(*inputs, *stored.inputs[len(program.body.arguments) :]))

@@ -62,6 +62,18 @@ def check_dtype(dtype: np.dtype, spec: TensorSpec) -> None:
 
 def convert(array: np.ndarray, spec: TensorSpec) -> np.ndarray:
     """`array` in C order and in the input's type. It is copied only if it has to be."""
+    converted = _in_type(array, spec)
+    if spec.bounds and converted.size:
+        for value in (int(converted.min()), int(converted.max())):
+            if not spec.bounds[0] <= value <= spec.bounds[1]:
+                raise Error(
+                    f"Input {spec.name!r} holds {value}, but it indexes a table of {spec.bounds[1] + 1} rows. "
+                    "Check that it comes from this model's own tokenizer or vocabulary."
+                )
+    return converted
+
+
+def _in_type(array: np.ndarray, spec: TensorSpec) -> np.ndarray:
     if array.dtype == spec.dtype:
         return np.asarray(array, order="C")
     check_dtype(array.dtype, spec)

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict, dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -11,6 +12,7 @@ class TensorSpec:
     name: str
     dtype: str
     shape: tuple[int | str, ...]
+    bounds: tuple[int, int] | None = None  # the lowest and highest value of an input that indexes a table
 
     def __str__(self) -> str:
         return f"{self.name}: {self.dtype}[{', '.join(map(str, self.shape))}]"
@@ -27,8 +29,9 @@ class Signature:
     @staticmethod
     def from_json(text: str) -> "Signature":
         fields = json.loads(text)
-        inputs, outputs = (
-            tuple(TensorSpec(spec["name"], spec["dtype"], tuple(spec["shape"])) for spec in fields[side])
-            for side in ("inputs", "outputs")
-        )
-        return Signature(inputs, outputs)
+        return Signature(tuple(map(_spec, fields["inputs"])), tuple(map(_spec, fields["outputs"])))
+
+
+def _spec(fields: dict[str, Any]) -> TensorSpec:
+    bounds = fields.get("bounds")
+    return TensorSpec(fields["name"], fields["dtype"], tuple(fields["shape"]), bounds and tuple(bounds))

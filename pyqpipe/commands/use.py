@@ -1,5 +1,6 @@
-"""The commands that run a model: run and validate."""
+"""The commands that run a model: run and validate; and targets, which tells where they can."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -38,25 +39,59 @@ def validate(
     model: Annotated[Path, typer.Argument(metavar="MODEL", help="A .mlir, an .onnx or a .vmfb file.")],
     reference: Annotated[Path, typer.Option(metavar="FLOAT_MODEL", help="The model before compression.")],
     data: Annotated[Path, typer.Option(help="Samples that were not used for calibration.")],
-    target: Annotated[list[str] | None, typer.Option(help="By default cpu. May be given several times.")] = None,
+    target: Annotated[list[str] | None, typer.Option(help="cpu (the default), vulkan, cuda. May be repeated.")] = None,
     labels: Annotated[Path | None, typer.Option(help="A class for each sample: .npy, .npz, or text.")] = None,
     min_snr: Annotated[float | None, typer.Option(metavar="DB", help="By default 10.")] = None,
     min_agreement: Annotated[
         float | None, typer.Option(metavar="PERCENT", help="Of top-1 answers. By default 80, or 50 for each token.")
     ] = None,
     max_accuracy_loss: Annotated[float | None, typer.Option(metavar="POINTS", help="By default 5.")] = None,
+    bundle: Annotated[
+        Path | None, typer.Option(metavar="OUT.pyz", help="Writes a program that checks the files on another machine.")
+    ] = None,
+    must_run: Annotated[bool, typer.Option("--must-run", help="Fails if a target could only be compiled.")] = False,
     shape: Shapes = None,
     as_json: Json = False,
 ) -> None:
     """Check the compiler against the simulated model, and the compression against float. Exits with 1 on failure."""
     shapes = parse_shapes(shape)
     given = {"min_snr": min_snr, "min_agreement": min_agreement, "max_accuracy_loss": max_accuracy_loss}
-    thresholds: Any = {name: value for name, value in given.items() if value is not None}
+    options: Any = {name: value for name, value in given.items() if value is not None}
     subject = model if model.suffix.lower() == ".vmfb" else pyqpipe.load(model, shapes)
-    report = pyqpipe.validate(subject, pyqpipe.load(reference, shapes), data, target, labels=labels, **thresholds)
+    report = pyqpipe.validate(
+        subject, pyqpipe.load(reference, shapes), data, target, labels=labels, bundle=bundle, **options
+    )
     show(as_json, report.to_dict(), str(report))
-    if not report.passed:
+    unchecked = not all(each.passed for each in report.targets) if must_run else not (report.passed or bundle)
+    if report.failed or unchecked:
         raise typer.Exit(1)
 
 
-COMMANDS = (run, validate)
+def targets(as_json: Json = False) -> None:
+    """List what can be compiled here, what can be run, and for the rest what to install."""
+    from pyqpipe import ptx
+    from pyqpipe.runners import place_of
+    from pyqpipe.tables import aligned
+    from pyqpipe.targets import NAMED, find_target
+
+    defaults = {api: find_target(api) for api in ("cpu", "vulkan", "cuda")}
+    places = {target.name: place_of(target) for target in (*NAMED, *defaults.values())}
+    rows = [["target", "runs here"]]
+    rows += [
+        [name, f"on {place.device}" if place.device else f"no: {place.obstacle}"] for name, place in places.items()
+    ]
+    ptxas = ptx.find_ptxas()
+    notes = [
+        "Each of these compiles here, as do cuda:sm_XX from sm_75 on and x86 variants joined by +.",
+        "Here, " + ", ".join(f"{api} is {target.name}" for api, target in defaults.items()) + ".",
+        f"CUDA code that cannot run is checked with {ptxas}." if ptxas else f"To check CUDA code: {ptx.INSTALL}",
+    ]
+    fields = {
+        "targets": [{"name": name, **asdict(place)} for name, place in places.items()],
+        "defaults": {api: target.name for api, target in defaults.items()},
+        "ptxas": ptxas,
+    }
+    show(as_json, fields, "\n".join([*aligned(rows), "", *notes]))
+
+
+COMMANDS = (run, validate, targets)

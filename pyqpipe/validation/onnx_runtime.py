@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -17,8 +17,6 @@ from qpipe_passes.program import Program
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import onnxruntime
-
-_GIVEN = "@given"
 
 
 def _cause(error: Exception) -> str:
@@ -42,39 +40,23 @@ class Reference:
         self._keep = keep
         self._outputs = [output.name for output in self._session.get_outputs()]
 
-    def run(
-        self, inputs: Mapping[str, np.ndarray], given: Mapping[str, np.ndarray] | None = None
-    ) -> dict[str, np.ndarray]:
-        feeds = {**inputs, **{name + _GIVEN: array for name, array in (given or {}).items()}}
+    def run(self, feeds: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         try:
-            return dict(zip(self._outputs, self._session.run(None, feeds), strict=True))
+            return dict(zip(self._outputs, self._session.run(None, dict(feeds)), strict=True))
         except Exception as error:
             raise Error(
                 f"ONNX Runtime cannot run the model: {_cause(error)}. Check that the samples suit it."
             ) from None
 
 
-def simulate(program: Program, cuts: Sequence[str] = ()) -> Reference:
-    """Runs the exported model unoptimized.
-
-    Each tensor in `cuts` becomes an output, and its users read a `given` value instead: so every stretch between two
-    cuts is computed on its own, and no error travels further.
-    """
-    with ir_context():
-        exporter = Exporter(program)
-        model, known = exporter.export(), program.values_by_name()
-        for name in cuts:
-            value = exporter.values[known[name]]
-            given = onnx_ir.Value(name=name + _GIVEN, type=value.type, shape=value.shape)
-            for node, position in list(value.uses()):
-                node.replace_input_with(position, given)
-            model.graph.inputs.append(given)
-        if cuts:
-            model.graph.outputs.clear()
-            for name in cuts:
-                output = exporter.builder.apply("Identity", exporter.values[known[name]])
-                output.name, output.type = f"{name}@simulated", exporter.values[known[name]].type
-                model.graph.outputs.append(output)
+def open_model(model: onnx_ir.Model) -> Reference:
+    """Runs a model unoptimized, so that ONNX Runtime does just what each node says."""
     folder = tempfile.TemporaryDirectory(prefix="pyqpipe-", ignore_cleanup_errors=True)
     write_model(model, Path(folder.name) / "model.onnx", limit=0)
     return Reference(Path(folder.name) / "model.onnx", optimized=False, keep=folder)
+
+
+def simulate(program: Program) -> Reference:
+    with ir_context():
+        model = Exporter(program).export()
+    return open_model(model)

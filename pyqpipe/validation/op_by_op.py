@@ -3,18 +3,19 @@
 A tie that rounds the other way grows through a deep model, so end to end the two may differ by much and both be right.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from pyqpipe.probe import Probe
 from pyqpipe.targets import Target
-from pyqpipe.validation.onnx_runtime import simulate
 from pyqpipe.validation.report import OpCheck
+from pyqpipe.validation.stretches import Stretches
+from qpipe_dialect import ops
 from qpipe_dialect.context import ir_context
-from qpipe_dialect.tensors import is_tensor
+from qpipe_dialect.tensors import dtype_of, is_tensor
 from qpipe_passes import pipeline
 from qpipe_passes.graph import is_constant, kind, name_of, node_name, producer, users
 from qpipe_passes.op_table import passes_through
@@ -23,6 +24,14 @@ from qpipe_passes.program import Program
 FLOAT_TOLERANCE = 1e-3  # of the tensor's largest magnitude: sums in another order stay far below it
 TIES = 0.01  # the share of codes that may be one step off: a wrong scale moves far more
 _FEW = 3
+
+
+def _distance(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """A NaN or an infinity is at no distance from its like, and infinitely far from all else."""
+    first, second = first.astype(np.float64), second.astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        gaps = np.nan_to_num(np.abs(first - second), nan=np.inf, posinf=np.inf)
+    return np.where((first == second) | (np.isnan(first) & np.isnan(second)), 0, gaps)
 
 
 @dataclass
@@ -34,7 +43,8 @@ class _Tally:
     count: int = 0
     tolerance: float = 0.0
 
-    def add(self, compiled: np.ndarray, simulated: np.ndarray) -> None:
+    def add(self, compiled: np.ndarray, simulated: np.ndarray, other_ways: Iterable[np.ndarray]) -> None:
+        """`other_ways` are the simulation's results with the op's inner ties flipped. They are made only if needed."""
         self.count += simulated.size
         is_float = simulated.dtype.kind == "f"
         self.tolerance = (
@@ -43,16 +53,19 @@ class _Tally:
         if compiled.shape != simulated.shape:
             self.worst = np.inf
             return
-        ours, theirs = compiled.astype(np.float64), simulated.astype(np.float64)
-        differs = (ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))
-        if differs.any():
-            error = float(np.nan_to_num(np.abs(ours[differs] - theirs[differs]), nan=np.inf, posinf=np.inf).max())
-            # Masks stand for infinity, and must not hide the errors of the values beside them.
-            size = np.abs(theirs[np.abs(theirs) < 1e30]).max(initial=1e-30) if is_float else 1
-            self.worst, self.differing = max(self.worst, error / float(size)), self.differing + int(differs.sum())
+        # Masks stand for infinity, and must not hide the errors of the values beside them.
+        magnitudes = np.abs(simulated.astype(np.float64))
+        size = float(magnitudes[magnitudes < 1e30].max(initial=1e-30)) if is_float else 1
+        errors = _distance(compiled, simulated) / size
+        self.differing += int(np.count_nonzero(errors if self.is_codes else errors > self.tolerance))
+        if (errors > self.tolerance).any():
+            for other in other_ways:
+                if other.shape == compiled.shape:
+                    errors = np.minimum(errors, _distance(compiled, other) / size)
+        self.worst = max(self.worst, float(errors.max(initial=0)))
 
     def result(self, tensor: str) -> OpCheck:
-        passed = self.worst <= self.tolerance and not (self.is_codes and self.differing > TIES * self.count + _FEW)
+        passed = self.worst <= self.tolerance and self.differing <= TIES * self.count + _FEW
         share = self.differing / max(self.count, 1)
         return OpCheck(self.node, tensor, self.is_codes, min(self.worst, 1e30), share, passed)
 
@@ -86,23 +99,31 @@ def _maker(op: Any) -> Any:
     return op
 
 
-class OpByOp:
-    def __init__(self, program: Program, target: Target) -> None:
+class Cuts:
+    """Where a model is cut into ops, and its simulation from cut to cut. All targets share it."""
+
+    def __init__(self, program: Program) -> None:
         with ir_context():
-            fused, known = pipeline.run(program, "fuse"), program.values_by_name()
-            self._tallies = {name: tally for name, tally in _borders(fused).items() if name in known}
-            for name, tally in self._tallies.items():
-                tally.is_codes = kind(producer(known[name])) == "qpipe.quantize"
-        names = list(self._tallies)
-        self._pair = (Probe(fused, names, target), simulate(program, names)) if names else None
+            self.fused, known = pipeline.run(program, "fuse"), program.values_by_name()
+            self.tallies = {name: tally for name, tally in _borders(self.fused).items() if name in known}
+            for name, tally in self.tallies.items():
+                rounded = isinstance(producer(known[name]), ops.Quantize | ops.DynamicQuantize)
+                tally.is_codes = rounded and dtype_of(known[name]).kind != "f"
+        self.simulation = Stretches(program, list(self.tallies)) if self.tallies else None
+
+
+class OpByOp:
+    def __init__(self, cuts: Cuts, target: Target) -> None:
+        self._simulation = cuts.simulation
+        self._tallies = {name: replace(tally) for name, tally in cuts.tallies.items()}
+        self._probe = Probe(cuts.fused, list(self._tallies), target) if self._tallies else None
 
     def add(self, inputs: Mapping[str, np.ndarray]) -> None:
-        if self._pair:
-            compiled = self._pair[0].run(inputs)
-            for (name, tally), simulated in zip(
-                self._tallies.items(), self._pair[1].run(inputs, compiled).values(), strict=True
-            ):
-                tally.add(compiled[name], simulated)
+        if self._probe and self._simulation:
+            compiled = self._probe.run(inputs)
+            results = self._simulation.run(inputs, compiled)
+            for name, tally in self._tallies.items():
+                tally.add(compiled[name], results.nominal[name], results.other_ways(name))
 
     def results(self) -> tuple[OpCheck, ...]:
         return tuple(tally.result(name) for name, tally in self._tallies.items())

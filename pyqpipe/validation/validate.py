@@ -1,5 +1,6 @@
 """`validate`: runs the compiled model, its simulation and the float model on the same samples."""
 
+import itertools
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,45 +8,88 @@ from typing import Any
 
 import numpy as np
 
+from pyqpipe import ptx
 from pyqpipe.compiled import Compiled
-from pyqpipe.compiler import compile
+from pyqpipe.compiler import compile, target_for
+from pyqpipe.files import StrPath
 from pyqpipe.loading import Source, load
 from pyqpipe.model import Model
 from pyqpipe.progress import track, waiting
-from pyqpipe.samples import read_samples
-from pyqpipe.session import Session
+from pyqpipe.runners import Runner, place_of, start
+from pyqpipe.samples import Batch, Samples, read_samples
 from pyqpipe.signature import Signature
-from pyqpipe.targets import find_target
+from pyqpipe.targets import Target, find_target
+from pyqpipe.validation import end_to_end
+from pyqpipe.validation.bundle import Bundle
+from pyqpipe.validation.end_to_end import Limits
 from pyqpipe.validation.metrics import Closeness
 from pyqpipe.validation.onnx_runtime import Reference, simulate
-from pyqpipe.validation.op_by_op import OpByOp
+from pyqpipe.validation.op_by_op import Cuts, OpByOp
 from pyqpipe.validation.quality import MAX_ACCURACY_LOSS, MIN_SNR, Quality, Thresholds
-from pyqpipe.validation.report import CompilerVerdict, EndToEnd, Report, TargetReport
+from pyqpipe.validation.report import Agreement, CompilerVerdict, EndToEnd, Report, TargetReport
+from qpipe_dialect.context import ir_context
 from qpipe_dialect.errors import Error
+from qpipe_dialect.tensors import dtype_of, is_tensor
+from qpipe_passes.graph import is_constant, kind
 
 Outputs = dict[str, np.ndarray]
 
 OP_SAMPLES = 8  # a fault in an op shows on any input, and returning every tensor is slow
-END_TO_END_MARGIN = 3.0  # dB: the compiled model may have twice the simulation's noise
-EXACT_ENOUGH = 60.0  # dB: above it, the noise is float rounding and says nothing about the compiler
+_ROUNDINGS = {"qpipe.quantize", "qpipe.dynamic_quantize", "QuantizeLinear", "DynamicQuantizeLinear"}
+
+
+class _Comparison:
+    """The closeness of each output of one runner to that of another."""
+
+    def __init__(self, signature: Signature) -> None:
+        self.outputs = {spec.name: Closeness() for spec in signature.outputs}
+
+    def add(self, actual: Outputs, expected: Outputs) -> None:
+        for name, closeness in self.outputs.items():
+            closeness.add(actual[name], expected[name])
 
 
 class _Run:
-    """One compiled file, and all that is measured of it."""
+    """One compiled file that runs here, and all that is measured of it."""
 
-    def __init__(self, compiled: Compiled, ops: OpByOp | None) -> None:
-        self.compiled, self.session, self.ops = compiled, Session(compiled), ops
-        self.quality = Quality(compiled.signature.outputs)
-        self.to_simulated = {spec.name: Closeness() for spec in compiled.signature.outputs}
+    def __init__(self, compiled: Compiled, device: str, ops: OpByOp | None) -> None:
+        self.target, self.device, self.runner, self.ops = compiled.target, device, start(compiled), ops
+        self.quality, self.to_simulated = Quality(compiled.signature.outputs), _Comparison(compiled.signature)
+        self.op_samples = 0
 
-    def report(self, simulation: Quality, op_samples: int, thresholds: Thresholds) -> TargetReport:
+    def add(self, batch: Batch, expected: Outputs, simulated: Outputs) -> Outputs:
+        actual = _outputs(self.runner, batch)
+        self.quality.add(actual, expected, batch.labels)
+        if self.ops:
+            self.to_simulated.add(actual, simulated)
+            if self.op_samples < OP_SAMPLES:
+                self.ops.add(batch.inputs)
+                self.op_samples += batch.count
+        return actual
+
+    def report(self, simulation: _Comparison, limits: dict[str, Limits], thresholds: Thresholds) -> TargetReport:
         outputs = []
-        for name, closeness in self.to_simulated.items():
-            compiled, simulated = self.quality.closeness[name].snr, simulation.closeness[name].snr
-            passed = compiled >= min(simulated, EXACT_ENOUGH) - END_TO_END_MARGIN
-            outputs.append(EndToEnd(name, closeness.snr, compiled, simulated, passed))
-        compiler = CompilerVerdict(self.ops.results(), op_samples, tuple(outputs)) if self.ops else None
-        return TargetReport(self.compiled.target, compiler, self.quality.verdict(thresholds))
+        for name, least in limits.items():
+            to_simulated, to_float = self.to_simulated.outputs[name].snr, self.quality.closeness[name].snr
+            passed = to_simulated >= least.to_simulated and to_float >= least.to_float
+            outputs.append(EndToEnd(name, to_simulated, to_float, simulation.outputs[name].snr, least, passed))
+        compiler = CompilerVerdict(self.ops.results(), self.op_samples, tuple(outputs)) if self.ops else None
+        return TargetReport(self.target, compiler, self.quality.verdict(thresholds), self.device)
+
+
+def _outputs(runner: Reference | Runner, batch: Batch) -> Outputs:
+    return {name: batch.unpadded(array) for name, array in runner.run(batch.inputs).items()}
+
+
+def _rounds(model: Model) -> bool:
+    """Whether it rounds values that are computed at run time: to codes, or to float16."""
+    with ir_context():
+        return any(
+            kind(op) in _ROUNDINGS or (dtype_of(result) == np.float16 and not is_constant(result))
+            for op in model.program.all_ops()
+            for result in op.results
+            if is_tensor(result)
+        )
 
 
 def _check_alike(model: Signature, reference: Signature) -> None:
@@ -79,6 +123,77 @@ def _float_reference(reference: Model, notices: list[str]) -> Reference:
     return simulate(reference.program)
 
 
+def _choose(subject: Model | Compiled, names: Sequence[str]) -> list[Target]:
+    if isinstance(subject, Model):
+        return list(
+            {target.name: target for name in names or ["cpu"] for target in [target_for(subject, name)]}.values()
+        )
+    own = find_target(subject.target)
+    if any(name.lower() != own.api and find_target(name).name != own.name for name in names):
+        raise Error(f"The model is already compiled for {subject.target}. To judge other targets, validate its .mlir.")
+    return [own]
+
+
+class _Validation:
+    def __init__(self, subject: Model | Compiled, reference: Model, targets: Sequence[Target]) -> None:
+        self.notices = list(subject.notices)
+        self.float_model = _float_reference(reference, self.notices)
+        self.simulation = simulate(subject.program) if isinstance(subject, Model) else None
+        self.rounds = {"model_rounds": isinstance(subject, Model) and _rounds(subject)}
+        self.rounds["reference_rounds"] = _rounds(reference)
+        if self.simulation and self.rounds["reference_rounds"]:
+            self.notices.append("the reference rounds its activations too, so the end-to-end limits are loose")
+        self.files = [subject if isinstance(subject, Compiled) else compile(subject, target) for target in targets]
+        self.notices += [notice for compiled in self.files for notice in compiled.notices]
+        self.runs: list[_Run] = []
+        self.reports: dict[str, TargetReport] = {}
+        cuts = None
+        for target, compiled in zip(targets, self.files, strict=True):
+            place = place_of(target)
+            if place.device:
+                cuts = cuts or (Cuts(subject.program) if isinstance(subject, Model) else None)
+                self.runs.append(_Run(compiled, place.device, OpByOp(cuts, target) if cuts else None))
+            else:
+                assembled = f" ({ptx.assemble(compiled)})" if target.api == "cuda" else ""
+                self.reports[target.name] = TargetReport(target.name, remark=f"{place.obstacle}{assembled}")
+        self.simulated_to_float = _Comparison(subject.signature)
+        names = [run.target for run in self.runs]
+        self.pairs = {pair: _Comparison(subject.signature) for pair in itertools.combinations(names, 2)}
+        self.count = 0
+
+    def measure(self, samples: Samples, bundle: Bundle | None) -> None:
+        for batch in track(samples, "Validating"):
+            if not self.runs and (bundle is None or bundle.is_full):
+                break
+            expected = _outputs(self.float_model, batch)
+            simulated = _outputs(self.simulation, batch) if self.simulation else {}
+            if simulated:
+                self.simulated_to_float.add(simulated, expected)
+            actual = {run.target: run.add(batch, expected, simulated) for run in self.runs}
+            for (first, second), comparison in self.pairs.items():
+                comparison.add(actual[second], actual[first])
+            if bundle and not bundle.is_full:
+                bundle.add(batch, expected, simulated)
+            self.count += batch.count
+        self.notices += samples.notices
+
+    def limits(self, simulated_to_float: float) -> Limits:
+        return end_to_end.limits(simulated_to_float, **self.rounds)
+
+    def report(self, thresholds: Thresholds) -> Report:
+        limits = {name: self.limits(closeness.snr) for name, closeness in self.simulated_to_float.outputs.items()}
+        reports = self.reports | {
+            run.target: run.report(self.simulated_to_float, limits, thresholds) for run in self.runs
+        }
+        agreements = tuple(
+            Agreement(pair, name, closeness.snr, limits[name].to_simulated)
+            for pair, comparison in self.pairs.items()
+            for name, closeness in comparison.outputs.items()
+        )
+        ordered = tuple(reports[compiled.target] for compiled in self.files)
+        return Report(self.count, ordered, agreements, tuple(dict.fromkeys(self.notices)))
+
+
 def validate(
     model: Source | Compiled,
     reference: Source,
@@ -89,55 +204,27 @@ def validate(
     min_snr: float = MIN_SNR,
     min_agreement: float | None = None,
     max_accuracy_loss: float = MAX_ACCURACY_LOSS,
+    bundle: StrPath | None = None,
 ) -> Report:
     """Judges the compiler against the simulated model, and the compression against the float `reference`.
 
-    `targets` defaults to this machine's CPU. A compiled model is judged against float alone.
+    `targets` defaults to this machine's CPU. One that cannot run here is only compiled. A compiled model is judged
+    against float alone. `bundle` is a `.pyz` file to write, which checks the compiled files on another machine.
     """
     thresholds = Thresholds(min_snr, min_agreement, max_accuracy_loss)
-    names = [targets] if isinstance(targets, str) else list(targets or ())
+    writer = None if bundle is None else Bundle(bundle)
     is_vmfb = isinstance(model, str | os.PathLike) and Path(model).suffix.lower() == ".vmfb"
     subject = Compiled(model) if is_vmfb else model if isinstance(model, Compiled) else load(model)  # type: ignore[arg-type]
-    if isinstance(subject, Compiled) and any(
-        name not in (subject.target, subject.target.partition(":")[0]) for name in names
-    ):
-        raise Error(f"The model is already compiled for {subject.target}. To judge other targets, validate its .mlir.")
-    for name in names:
-        if isinstance(subject, Model) and not find_target(name).runs_here:
-            raise Error(f"This processor cannot run {name}. Validate on one that can, or use the target cpu.")
+    chosen = _choose(subject, [targets] if isinstance(targets, str) else list(targets or ()))
     reference = load(reference)
     _check_alike(subject.signature, reference.signature)
-    samples, notices = read_samples(data, subject.signature.inputs, labels=labels), list(subject.notices)
-
+    samples = read_samples(data, subject.signature.inputs, labels=labels)
     with waiting("Compiling for validation"):
-        float_model = _float_reference(reference, notices)
-        if isinstance(subject, Compiled):
-            simulation, runs = None, [_Run(subject, None)]
-        else:
-            simulation = simulate(subject.program)
-            runs = [
-                _Run(compile(subject, name), OpByOp(subject.program, find_target(name))) for name in names or ["cpu"]
-            ]
-
-    count, op_samples, simulated_quality = 0, 0, Quality(subject.signature.outputs)
-    for batch in track(samples, "Validating"):
-
-        def outputs_of(runner: Reference | Session, batch: Any = batch) -> Outputs:
-            return {name: batch.unpadded(array) for name, array in runner.run(batch.inputs).items()}
-
-        expected = outputs_of(float_model)
-        simulated = outputs_of(simulation) if simulation else {}
-        if simulated:
-            simulated_quality.add(simulated, expected, None)
-        for run in runs:
-            actual = outputs_of(run.session)
-            run.quality.add(actual, expected, batch.labels)
-            for name, array in simulated.items():
-                run.to_simulated[name].add(actual[name], array)
-            if run.ops and count < OP_SAMPLES:
-                run.ops.add(batch.inputs)
-                op_samples = count + batch.count
-        count += batch.count
-    notices += [*samples.notices, *(notice for run in runs for notice in run.compiled.notices)]
-    reports = tuple(run.report(simulated_quality, op_samples, thresholds) for run in runs)
-    return Report(count, reports, tuple(dict.fromkeys(notices)))
+        validation = _Validation(subject, reference, chosen)
+    validation.measure(samples, writer)
+    if writer:
+        writer.save(validation.files, validation.limits, min_snr)
+        validation.notices.append(
+            f"wrote {bundle}. Check it where the device is, with: python {Path(writer.path).name}"
+        )
+    return validation.report(thresholds)

@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+DEMO := build/demo
+
+.PHONY: demo test test-matrix arm-runtime
+
+demo: .venv/demo.installed
+	$(BIN)/python samples/digits.py $(DEMO)
+	$(BIN)/pyqpipe calibrate $(DEMO)/digits.onnx --calibration $(DEMO)/calibration.npz -o $(DEMO)/digits.stats
+	$(BIN)/pyqpipe compress $(DEMO)/digits.onnx --recipe w8a8 --calibration $(DEMO)/digits.stats -o $(DEMO)/small.mlir
+	$(BIN)/pyqpipe compile $(DEMO)/small.mlir -o $(DEMO)/small.vmfb
+	$(BIN)/pyqpipe run $(DEMO)/small.vmfb --input $(DEMO)/test.npz -o $(DEMO)/answers.npz
+	$(BIN)/pyqpipe validate $(DEMO)/small.mlir --reference $(DEMO)/digits.onnx --data $(DEMO)/test.npz
+
+test: .venv/dev.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest -n 2 --dist loadfile
+
+# Every model in every preset. `test` takes a part in which each model and each preset meets each target.
+test-matrix: .venv/dev.installed
+	PYQPIPE_FULL_MATRIX=1 $(BIN)/pytest -n 2 tests/cross_target/test_matrix.py
+
+# IREE's runtime for Arm, which qemu-user runs.
+arm-runtime: .venv/dev.installed
+	$(BIN)/pip install --quiet --upgrade --no-deps --only-binary :all: --platform manylinux_2_28_aarch64 \
+		--target .venv/aarch64 "$$($(BIN)/pip freeze | grep -i '^iree.base.runtime==')"
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/%.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable ".[$*]"
+	touch $@
