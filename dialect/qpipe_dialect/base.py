@@ -17,6 +17,10 @@ class Op(Qpipe.Operation, traits=[ext.Pure]):
         try:
             self.check()
         except Error as error:
-            self.location.emit_error(f"'{self.OPERATION_NAME}' op: {error}")
-            return False
-        return True
+            rule = str(error)
+        except (AttributeError, LookupError, TypeError, ValueError):  # IRDL lets any content into an array attribute
+            rule = "an attribute has the wrong form"
+        else:
+            return True
+        self.location.emit_error(f"'{self.OPERATION_NAME}' op: {rule}")
+        return False

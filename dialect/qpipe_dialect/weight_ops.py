@@ -137,7 +137,7 @@ class SparseToDense(Op, name="constexpr_sparse_to_dense"):
 
     def check(self) -> None:
         _need_mask(self.mask, static_shape(self.output))
-        need(len(static_shape(self.values)) == 1, "the values must have one axis")
+        need(whole_numbers(static_shape(self.values), 1, 1), "the values must have one axis, and not be empty")
         need(dtype_of(self.output) == dtype_of(self.values), "the result must have the type of the values")
 
     def decode(self, value_of: Lookup) -> np.ndarray:

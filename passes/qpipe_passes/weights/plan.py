@@ -1,62 +1,117 @@
 """Chooses an encoding for each weight."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from torch_mlir import ir
 
 from qpipe_dialect import ops
 from qpipe_dialect.attributes import write
+from qpipe_dialect.errors import Error
+from qpipe_dialect.packing import packed_size
 from qpipe_dialect.tensors import dtype_of, static_shape
-from qpipe_passes.graph import SKIP, kind, name_of, node_name, order_of, users
-from qpipe_passes.op_table import Axes, weight_axes
-from qpipe_passes.plan.options import Choices, Node
+from qpipe_dialect.weight_ops import Cast, SparseToDense
+from qpipe_passes.graph import SKIP, kind, node_name
+from qpipe_passes.numerics.palettes import palettize_with, unique_bits
+from qpipe_passes.op_table import Axes
+from qpipe_passes.plan.options import Choices
 from qpipe_passes.program import Program
+from qpipe_passes.weights.compress import substitute, table_ops
 from qpipe_passes.weights.encoding import WeightPlan
-from qpipe_passes.weights.options import MIN_SIZE, WeightOptions
+from qpipe_passes.weights.options import AFFINE_BLOCK, MIN_SIZE, PruneOptions, WeightOptions
+from qpipe_passes.weights.uses import Use, float_weights, readers, weight_uses
+
+_MASK_VALUE = 1e30  # anything larger stands for infinity
+_WOULD_GROW = "its encoding would be no smaller"
 
 
-@dataclass(frozen=True)
-class Use:
-    """A node that reads a tensor as its weight."""
-
-    node: Node
-    axes: Axes
+def _bits(options: WeightOptions) -> int:
+    return {"none": 32, "float16": 16}.get(options.method, options.bits)
 
 
-def weight_uses(value: ir.Value, name: str | None = None) -> list[Use]:
-    name, found = name or name_of(value), []
-    for use in value.uses:
-        op = use.owner
-        if kind(op) == "Transpose":
-            order = order_of(op)
-            inner = weight_uses(op.result, name)
-            found += [Use(each.node, Axes(order[each.axes.output], order[each.axes.input])) for each in inner]
-        elif axes := weight_axes(op, use.operand_number):
-            found.append(Use(Node(node_name(op), kind(op), name), axes))
-    return sorted(found, key=lambda use: use.node.name)
-
-
-def float_weights(program: Program) -> list[Any]:
-    """The weights that are not compressed yet."""
-    weights = [op for op in program.ops() if isinstance(op, ops.Weight) and dtype_of(op.output).kind == "f"]
-    return [op for op in weights if not all(isinstance(user, ops.CONSTEXPR) for user in users(op.output))]
-
-
-def _block(shape: tuple[int, ...], uses: list[Use], options: WeightOptions) -> tuple[int, ...]:
-    is_table = any(use.node.op_type == "Gather" for use in uses)
-    granularity = options.granularity or ("block" if is_table else "channel")
+def _block(program: Program, op: Any, uses: list[Use], options: WeightOptions) -> tuple[int, ...]:
+    shape, axes = static_shape(op.output), uses[0].axes
     block = [0] * len(shape)
-    if granularity != "tensor":
-        axes = uses[0].axes
-        # Consumers that disagree on the channel axis can still share one scale, or blocks of either.
-        if granularity == "block" or all(use.axes == axes for use in uses):
+    if options.method == "palettize":
+        block[axes.output] = options.table_group if options.table_group < shape[axes.output] else 0
+    elif options.method == "affine":
+        in_blocks = options.block_size or any(use.node.op_type == "Gather" for use in uses)
+        granularity, size = options.granularity or ("block" if in_blocks else "channel"), options.block_size
+        if granularity == "channel" and any(use.axes.output != axes.output for use in uses):
+            program.notice(op, "has one scale, since its readers disagree on the channel axis")
+        elif granularity != "tensor":
             block[axes.output] = 1
-        if granularity == "block" and options.block_size < shape[axes.input]:
-            block[axes.input] = options.block_size
+        if granularity == "block" and (size or AFFINE_BLOCK) < shape[axes.input]:
+            block[axes.input] = size or AFFINE_BLOCK
     return tuple(block)
+
+
+def _with_pruning(plan: WeightPlan, prune: PruneOptions, axes: Axes) -> WeightPlan:
+    if prune.method == "none":
+        return plan
+    levels = {
+        "threshold": (prune.threshold, 1),
+        "magnitude": (prune.sparsity, prune.block_size),
+        "n:m": (prune.n, prune.m),
+    }
+    level, run = levels[prune.method]
+    axis = getattr(axes, prune.axis or ("input" if prune.method == "n:m" else "output"))
+    return replace(plan, prune=prune.method, prune_level=float(np.float32(level)), prune_run=run, prune_axis=axis)
+
+
+def _draft(program: Program, op: Any, uses: list[Use], options: WeightOptions) -> WeightPlan:
+    plan = WeightPlan(options.method, _bits(options), _block(program, op, uses, options))
+    if options.method == "affine":
+        plan = replace(plan, symmetric=options.symmetric, signed=options.signed)
+    elif options.method == "palettize":
+        keys = ("table", "channel_scales", "vector_size", "int8_table")
+        plan = replace(plan, output_axis=uses[0].axes.output, **{key: getattr(options, key) for key in keys})
+    prune = options.prune
+    if prune.method == "none" and any(
+        isinstance(part, SparseToDense) for part in (op, *(x.owner for x in op.operands))
+    ):
+        prune = PruneOptions("threshold", threshold=0)  # what an earlier call pruned stays pruned
+        replace(options, prune=prune).check()
+    return _with_pruning(plan, prune, uses[0].axes)
+
+
+def _fit(plan: WeightPlan, weight: np.ndarray) -> WeightPlan | str:
+    """The part of the decision that goes by the values."""
+    largest = np.maximum(-weight.min(), weight.max())
+    if not np.isfinite(largest):
+        return "it holds NaN or infinity"
+    if largest > _MASK_VALUE:
+        return "it holds values that stand for infinity, as a mask does"
+    if plan.method == "float16" and (largest > np.finfo(np.float16).max or 0 < largest < np.finfo(np.float16).tiny):
+        return "its values would overflow float16" if largest > 1 else "its values would underflow float16"
+    if plan.prune == "n:m" and plan.prune_run > weight.shape[plan.prune_axis]:
+        if plan.method == "none":
+            return f"it has fewer than m = {plan.prune_run} channels"
+        plan = replace(plan, prune="none")
+    kept = plan.kept(weight) if plan.method == "none" or plan.table == "unique" else None
+    if plan.method == "none" and kept is not None:
+        return plan if packed_size(kept.size, 1) + 4 * np.count_nonzero(kept) < weight.nbytes else _WOULD_GROW
+    if plan.table == "unique":
+        bits = unique_bits(weight if kept is None else weight * kept, plan.grouping, pruned=kept is not None)
+        if not bits or bits > plan.bits:
+            return f"it has more than {2**plan.bits} distinct values"
+        plan = replace(plan, bits=bits)
+    return plan if plan.table == "custom" or plan.dense_bytes(weight.shape) < weight.nbytes else _WOULD_GROW
+
+
+def _apply_custom(program: Program, op: Any, plan: WeightPlan, function: Any) -> str | None:
+    """A function cannot stand in the IR, so its tables are made at once."""
+    weight = program.array(op.output)
+    try:
+        palette = palettize_with(function, weight, plan.grouping)
+    except Error as error:
+        raise Error(f"{node_name(op)}: {error}") from None
+    plan = replace(plan, bits=palette.tables.shape[1].bit_length() - 1)
+    if plan.dense_bytes(weight.shape) >= weight.nbytes:
+        return _WOULD_GROW
+    substitute(program, op, lambda: table_ops(program, op, plan, palette))
+    return None
 
 
 def _decide(program: Program, op: Any, choices: Choices) -> WeightPlan | str | None:
@@ -64,12 +119,17 @@ def _decide(program: Program, op: Any, choices: Choices) -> WeightPlan | str | N
     shape, uses = static_shape(op.output), weight_uses(op.output)
     size = math.prod(shape)
     if not uses:
-        readers = ", ".join(sorted({kind(user) for user in users(op.output)}))
-        return f"it is read by {readers}, not as a weight" if size > MIN_SIZE and len(shape) > 1 else None
+        kinds = ", ".join(sorted({kind(user) for user in readers(op.output)}))
+        return f"it is read by {kinds}, not as a weight" if size > MIN_SIZE and len(shape) > 1 else None
     wishes = [choices.weights_for(use.node) for use in uses]
-    if any(wish.method == "none" for wish in wishes):
-        return "the recipe leaves it alone"
-    options = max(wishes, key=lambda wish: wish.bits)  # a shared weight is stored once, as its most exacting user asks
+    # A shared weight is stored once, as its most exacting reader asks.
+    options = max(wishes, key=lambda wish: (_bits(wish) / wish.vector_size, wish.prune.method == "none"))
+    if not isinstance(op, ops.Weight | Cast | SparseToDense):
+        if options.is_on:
+            program.notice(op, "is compressed already, and keeps its encoding")
+        return None
+    if not options.is_on:
+        return "the recipe leaves it alone" if isinstance(op, ops.Weight) else None
     if dtype_of(op.output) != np.float32:
         return f"it is {dtype_of(op.output)}, and only float32 is compressed"
     # A convolution uses each weight many times, so even a small one gains from integers.
@@ -77,10 +137,17 @@ def _decide(program: Program, op: Any, choices: Choices) -> WeightPlan | str | N
     least = options.min_size if options.min_size is not None else 0 if gains else MIN_SIZE
     if size <= least:
         return f"it has at most {least} elements (min_size)"
-    array = program.array(op.output)
-    if not (np.isfinite(array.min()) and np.isfinite(array.max())):
-        return "it holds NaN or infinity"
-    return WeightPlan(options.method, options.bits, _block(shape, uses, options), options.symmetric, options.signed)
+    draft = _draft(program, op, uses, options)
+    plan = _fit(draft, program.array(op.output))
+    if isinstance(plan, str):
+        return plan
+    if plan.prune != draft.prune:
+        program.notice(op, f"is not pruned, since it has fewer than m = {plan.prune_run} channels")
+    if len({(wish.method, wish.bits, wish.prune) for wish in wishes}) > 1:
+        program.notice(op, f"is shared, and is stored once as {uses[wishes.index(options)].node.name} asks")
+    if plan.bits < 8 and plan.table != "unique" and any(use.node.op_type == "Gather" for use in uses):
+        program.notice(op, f"is an embedding table in {plan.bits} bits, which often ruins a model; validate it")
+    return _apply_custom(program, op, plan, options.function) if plan.table == "custom" else plan
 
 
 def plan_weights(program: Program, choices: Choices) -> None:
@@ -89,3 +156,4 @@ def plan_weights(program: Program, choices: Choices) -> None:
         write(op, SKIP, decision if isinstance(decision, str) else None)
         if isinstance(decision, WeightPlan):
             decision.attach(op)
+    program.sweep()

@@ -2,6 +2,9 @@
 
 from qpipe_passes.base import Pass
 from qpipe_passes.weights.compress import CompressWeights
+from qpipe_passes.weights.decompress import DecompressWeights
+from qpipe_passes.weights.float16 import ComputeFloat16
+from qpipe_passes.weights.tie import TieWeights
 
 STAGE: tuple[Pass, ...] = (CompressWeights(),)
-ON_REQUEST: tuple[Pass, ...] = ()
+ON_REQUEST: tuple[Pass, ...] = (TieWeights(), DecompressWeights(), ComputeFloat16())

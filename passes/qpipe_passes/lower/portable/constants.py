@@ -1,66 +1,139 @@
 """Weights and their decoding."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from torch_mlir import ir
+from torch_mlir.dialects import math
 
-from qpipe_dialect import ops
 from qpipe_dialect.attributes import read
 from qpipe_dialect.tensors import dtype_of, static_shape
-from qpipe_passes.graph import is_constant, kind, producer
+from qpipe_dialect.weight_ops import AffineDequantize, Cast, LutToDense, SparseToDense, Weight
+from qpipe_passes.graph import inverse, is_constant, kind, order_of, producer
 from qpipe_passes.lower.expr import INDEX, Expr, Index, index, maximum, minimum, ravel, select
 from qpipe_passes.lower.state import Lowering
 from qpipe_passes.lower.tensor import Tensor, generate
+from qpipe_passes.program import Program
+from qpipe_passes.weights.uses import stored_parts
 
 Reader = Callable[[Sequence[Index]], Expr]  # the element at a position
+Fetch = Callable[[np.ndarray], Any]  # stores an array, and gives something that a position indexes
+
+_COUNTS_SHARE = 0.02  # of a sparse weight's size, at most, goes to the counts that find a value's place
 
 
-def _packed_reader(lowering: Lowering, op: Any) -> Reader:
-    """Reads bit fields from int32 words, which every GPU can shift."""
-    stored, bits, dtype = lowering.program.store[read(op, "key")], read(op, "bits"), dtype_of(op.output)
-    words = lowering.packed(np.pad(stored, (0, -stored.size % 4 + 4)).view(np.uint32))
-
-    def element(position: Sequence[Index]) -> Expr:
-        offset = index(ravel(position, static_shape(op.output)))
-        word, shift = offset // 32 * bits + offset % 32 * bits // 32, (offset % 32 * bits % 32).astype(np.uint32)
-        field = words[word,] >> shift
-        if 32 % bits:  # a field may straddle two words
-            field = field | words[word + 1,] << 1 << 31 - shift
-        return ((field << 32 - bits).view(np.int32 if dtype.kind == "i" else np.uint32) >> 32 - bits).astype(dtype)
-
-    return element
+def _words(stored: np.ndarray) -> np.ndarray:
+    """Bit fields are read from int32 words, which every GPU can shift. One spare word ends them."""
+    return np.pad(stored, (0, -stored.size % 4 + 4)).view(np.uint32)
 
 
-def _affine_reader(lowering: Lowering, op: Any) -> Reader:
-    codes, scale, block = reader(lowering, op.codes), reader(lowering, op.scale), read(op, "block")
-    zero_point = None if op.zero_point is None else reader(lowering, op.zero_point)
-
-    def element(position: Sequence[Index]) -> Expr:
-        where = [coordinate // size if size else 0 for coordinate, size in zip(position, block, strict=True)]
-        value = codes(position).astype(np.float32)
-        if zero_point is not None:
-            value = value - zero_point(where).astype(np.float32)
-        return value * scale(where).astype(np.float32)
-
-    return element
+def _set_bits(word: Expr) -> Expr:
+    return Expr(math.ctpop(word.value), word.dtype, word.lanes)
 
 
-def reader(lowering: Lowering, value: ir.Value) -> Reader:
-    """Decodes single elements of a constant, through any chain of constexpr ops."""
-    op = producer(value)
-    if isinstance(op, ops.AffineDequantize):
-        return _affine_reader(lowering, op)
-    if isinstance(op, ops.Weight) and read(op, "bits"):
-        return _packed_reader(lowering, op)
-    if is_constant(value) and kind(op) != "Transpose":
-        return lowering.packed(lowering.program.array(value)).__getitem__
-    return Tensor.of(value).__getitem__
+def _block_of(position: Sequence[Index], block: Sequence[int]) -> list[Index]:
+    return [coordinate // size if size else 0 for coordinate, size in zip(position, block, strict=True)]
+
+
+@dataclass(frozen=True)
+class _Readers:
+    """Each method stores what its op needs, and returns code without loops or branches for one element."""
+
+    program: Program
+    fetch: Fetch
+
+    def of(self, value: ir.Value) -> Reader:
+        match op := producer(value):
+            case AffineDequantize():
+                return self.affine(op)
+            case LutToDense():
+                return self.table(op)
+            case SparseToDense():
+                return self.sparse(op)
+            case Cast():
+                halves = self.of(op.input)
+                return lambda position: halves(position).astype(np.float32)
+            case Weight() if read(op, "bits"):
+                return self.packed(op)
+        if not is_constant(value):
+            return Tensor.of(value).__getitem__
+        if kind(op) == "Transpose":
+            source, order = self.of(op.operands[0]), inverse(order_of(op))
+            return lambda position: source([position[axis] for axis in order])
+        stored = self.fetch(self.program.array(value))
+        return lambda position: stored[tuple(position)]
+
+    def packed(self, op: Any) -> Reader:
+        bits, dtype = read(op, "bits"), dtype_of(op.output)
+        words = self.fetch(_words(self.program.store[read(op, "key")]))
+
+        def element(position: Sequence[Index]) -> Expr:
+            offset = index(ravel(position, static_shape(op.output)))
+            word, shift = offset // 32 * bits + offset % 32 * bits // 32, (offset % 32 * bits % 32).astype(np.uint32)
+            field = words[word,] >> shift
+            if 32 % bits:  # a field may straddle two words
+                field = field | words[word + 1,] << 1 << 31 - shift
+            return ((field << 32 - bits).view(np.int32 if dtype.kind == "i" else np.uint32) >> 32 - bits).astype(dtype)
+
+        return element
+
+    def affine(self, op: Any) -> Reader:
+        codes, scale, block = self.of(op.codes), self.of(op.scale), read(op, "block")
+        zero_point, mask = (None if value is None else self.of(value) for value in (op.zero_point, op.mask))
+
+        def element(position: Sequence[Index]) -> Expr:
+            where, value = _block_of(position, block), codes(position).astype(np.float32)
+            if zero_point is not None:
+                value = value - zero_point(where).astype(np.float32)
+            if mask is not None:
+                value = select(mask(position).equals(0), 0, value)
+            return value * scale(where).astype(np.float32)
+
+        return element
+
+    def table(self, op: Any) -> Reader:
+        indices, table, axis, length = self.of(op.indices), self.of(op.table), read(op, "vector_axis"), op.vector_length
+
+        def element(position: Sequence[Index]) -> Expr:
+            vector, place = list(position), 0 if length == 1 else position[axis] % length
+            if length > 1:
+                vector[axis] = position[axis] // length
+            entry = indices(vector).astype(np.uint32).astype(INDEX)
+            return table([*_block_of(position, read(op, "block")), entry, place]).astype(np.float32)
+
+        return element
+
+    def sparse(self, op: Any) -> Reader:
+        """A value's place is a stored count for its span of the mask, plus the set bits before it in that span."""
+        mask, (count,) = _words(self.program.store[read(producer(op.mask), "key")]), static_shape(op.values)
+        size = sum(self.program.store[read(part, "key")].nbytes for part in stored_parts(op))
+        span = min(len(mask), int(np.ceil(mask.nbytes / (_COUNTS_SHARE * size))))
+        totals = np.add.reduceat(np.bitwise_count(mask), np.arange(0, len(mask), span), dtype=np.uint32)
+        words, counts = self.fetch(mask), self.fetch(totals.cumsum(dtype=np.uint32) - totals)
+        values = self.of(op.values)
+
+        def element(position: Sequence[Index]) -> Expr:
+            offset = index(ravel(position, static_shape(op.output)))
+            own, shift = offset // 32, (offset % 32).astype(np.uint32)
+            word, first = words[own,], own // span * span
+            place = counts[own // span,] + _set_bits(word << 1 << 31 - shift)
+            for step in range(span - 1):
+                earlier = _set_bits(words[minimum(first + step, own),])
+                place = place + select(first + step < own, earlier, 0)
+            return select((word >> shift & 1).equals(0), 0, values([minimum(place, count - 1).astype(INDEX)]))
+
+        return element
+
+
+def reader(lowering: Lowering, value: ir.Value, fetch: Fetch | None = None) -> Reader:
+    """Decodes single elements of a constant from its packed bytes, through any chain of constexpr ops."""
+    return _Readers(lowering.program, fetch or lowering.packed).of(value)
 
 
 def lower_constant(lowering: Lowering, op: Any) -> Tensor:
-    if isinstance(op, ops.Weight) and not read(op, "bits"):
+    if isinstance(op, Weight) and not read(op, "bits"):
         return lowering.parameter(lowering.program.array(op.output))
     return generate(static_shape(op.output), dtype_of(op.output), reader(lowering, op.output))
 
