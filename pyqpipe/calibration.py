@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +22,7 @@ from qpipe_dialect.context import ir_context
 from qpipe_dialect.errors import Error
 from qpipe_dialect.store import WeightStore
 from qpipe_passes.numerics.statistics import Statistics
-from qpipe_passes.plan.activations import observed_tensors
+from qpipe_passes.plan.demand import observed_tensors
 
 FORMAT = 1
 
@@ -34,6 +35,18 @@ class Calibration:
     samples: int
     source: str  # the digest of the model that they are of
     notices: tuple[str, ...] = ()
+
+    def merge(self, *others: "Calibration | StrPath") -> "Calibration":
+        """The statistics that one run on the samples of all would give. `others` may be saved files."""
+        tensors: defaultdict[str, Statistics] = defaultdict(Statistics)
+        samples, notices = 0, []
+        for source in self, *others:
+            part = _statistics_of(self.source, source)
+            samples += part.samples
+            notices += part.notices
+            for name, statistics in part.tensors.items():
+                tensors[name].merge(statistics)
+        return Calibration(dict(tensors), samples, self.source, tuple(dict.fromkeys(notices)))
 
     def save(self, path: StrPath) -> None:
         """Writes a safetensors file that holds the bins in use."""
@@ -70,6 +83,14 @@ class Calibration:
         return f"<Calibration of {len(self.tensors)} tensors on {self.samples} samples>"
 
 
+def _statistics_of(digest: str, source: Calibration | StrPath) -> Calibration:
+    calibration = source if isinstance(source, Calibration) else Calibration.load(source)
+    if calibration.source != digest:
+        where = "These statistics are" if source is calibration else f"The statistics in {source} are"
+        raise Error(f"{where} of another model. Calibrate this one.")
+    return calibration
+
+
 def _is_statistics_file(source: Any) -> bool:
     """A safetensors file has JSON after eight bytes of length. No file of samples does."""
     if not isinstance(source, str | os.PathLike):
@@ -103,9 +124,5 @@ def calibration_for(model: Source, source: Any) -> Calibration:
     model = load(model)
     if not isinstance(source, Calibration) and not _is_statistics_file(source):
         return calibrate(model, source)
-    calibration = source if isinstance(source, Calibration) else Calibration.load(source)
     with ir_context():
-        if calibration.source != read(model.program.module, header.SOURCE):
-            where = "These statistics are" if source is calibration else f"The statistics in {source} are"
-            raise Error(f"{where} of another model. Calibrate this one.")
-    return calibration
+        return _statistics_of(read(model.program.module, header.SOURCE), source)

@@ -8,7 +8,7 @@ from torch_mlir import ir
 
 from pyqpipe import header
 from pyqpipe.compiler import build
-from pyqpipe.session import Session
+from pyqpipe.runners import start
 from pyqpipe.signature import TensorSpec
 from pyqpipe.targets import Target
 from qpipe_dialect.attributes import write
@@ -46,7 +46,7 @@ class Probe:
     def __init__(self, program: Program, names: Sequence[str], target: Target) -> None:
         with ir_context():
             fused = pipeline.run(returning(program, names), "fuse")
-        self._session = Session(build(fused, target))
+        self._session = start(build(fused, target))
 
     def run(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         return self._session.run(inputs)

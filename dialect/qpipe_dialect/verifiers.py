@@ -12,7 +12,6 @@ from qpipe_dialect.rules import need, need_quantization, need_shape, need_type, 
 from qpipe_dialect.tensors import Shape, dtype_of, shape_of, static_shape
 from qpipe_dialect.weight_ops import integer_form
 
-has_integer_codes = integer_form
 MAX_INTEGER_DEPTH = (2**31 - 1) // (255 * 255)  # the longest sum of 8-bit products that int32 always holds
 
 

@@ -5,9 +5,14 @@ from dataclasses import dataclass
 from torch_mlir import ir
 
 from qpipe_dialect.tensors import shape_of
-from qpipe_passes.graph import kind, onnx_attribute
+from qpipe_passes.graph import kind, onnx_attribute, operand, producer
 
 CONTRACTIONS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
+
+AVERAGES = {"AveragePool", "GlobalAveragePool", "ReduceMean"}
+
+QUANTIZES = {"qpipe.quantize", "qpipe.dynamic_quantize", "QuantizeLinear"}
+DEQUANTIZES = {"qpipe.dequantize", "qpipe.dynamic_dequantize", "DequantizeLinear"}
 
 # Each result holds values of the first operand, so these work on codes as well as on floats.
 PASS_THROUGH = {
@@ -16,6 +21,7 @@ PASS_THROUGH = {
     "Flatten",
     "Identity",
     "MaxPool",
+    "Pad",
     "Reshape",
     "Slice",
     "SpaceToDepth",
@@ -54,7 +60,22 @@ class Axes:
 
 
 def passes_through(op: ir.OpView | None) -> bool:
-    return op is not None and kind(op) in PASS_THROUGH and len(op.results) == 1
+    """Whether the op's one result holds only values of its first operand, and zeros."""
+    if op is None or len(op.results) != 1:
+        return False
+    if kind(op) == "Resize":
+        crops = onnx_attribute(op, "coordinate_transformation_mode") == "tf_crop_and_resize"
+        return onnx_attribute(op, "mode", "nearest") == "nearest" and not crops
+    if kind(op) == "Pad" and (filler := operand(op, 2)) is not None:
+        return kind(producer(filler)) == "Constant" and not onnx_attribute(producer(filler), "value").any()
+    return kind(op) in PASS_THROUGH
+
+
+def moved_operands(op: ir.OpView | None) -> list[ir.Value]:
+    """The operands whose values an op only moves, if that is all it does."""
+    if op is None or not (passes_through(op) or kind(op) in ("Concat", "Split")):
+        return []
+    return list(op.operands)[: None if kind(op) == "Concat" else 1]
 
 
 def weight_axes(op: ir.OpView, index: int) -> Axes | None:

@@ -1,5 +1,6 @@
 """Turns the IR, op by op, back into an ONNX graph. Values keep their names."""
 
+import json
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from qpipe_dialect.errors import Error
 from qpipe_dialect.records import Quantization
 from qpipe_dialect.tensors import dtype_of, is_tensor, shape_of
 from qpipe_passes.graph import kind, name_of, node_name, onnx_attributes
+from qpipe_passes.plan.records import RANGES
 from qpipe_passes.program import Program
 
 OPSET = 21  # the first with blocks in DequantizeLinear
@@ -53,6 +55,7 @@ class Exporter:
         self.values: dict[ir.Value, onnx_ir.Value] = {}
         self.weights = WeightExporter(self.builder, program)
         self.notices: list[str] = []
+        self.ranges: dict[str, Any] = {}
 
     def parameters(self, name: str, quantization: Quantization) -> list[onnx_ir.Value]:
         return [
@@ -96,6 +99,8 @@ class Exporter:
     def block(self, block: ir.Block) -> list[onnx_ir.Value]:
         *body, terminator = block
         for op in body:
+            if ranges := read(op, RANGES):
+                self.ranges[node_name(op)] = ranges
             for result, value in zip(op.results, self.convert(op), strict=False):
                 if not is_tensor(result):
                     value.name = ""
@@ -136,4 +141,5 @@ class Exporter:
         for value, spec in zip(self.block(self.program.body), self.signature.outputs, strict=True):
             self.output(value, spec)
         version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", self.opset)])
-        return onnx_ir.Model(graph, ir_version=version, producer_name="pyqpipe", metadata_props={"qpipe.format": "1"})
+        about = {"qpipe.format": "1"} | ({RANGES: json.dumps(self.ranges)} if self.ranges else {})
+        return onnx_ir.Model(graph, ir_version=version, producer_name="pyqpipe", metadata_props=about)

@@ -43,7 +43,8 @@ def _unscaled(program: Program, value: ir.Value) -> tuple[ir.Value, float]:
     factor = 1.0
     while kind(op := producer(value)) in ("Mul", "Div") and only_user(value) is not None:
         side = 1 if kind(op) == "Mul" and shape_of(op.operands[1]) == shape_of(value) else 0
-        number = program.scalar(op.operands[1 - side])
+        other = op.operands[1 - side]
+        number = program.scalar(other) if set(shape_of(other)) <= {1} else None
         if not number or op.operands[side].type != value.type:
             break
         value, factor = op.operands[side], factor * (number if kind(op) == "Mul" else 1 / number)

@@ -10,21 +10,22 @@ from typing import Any
 import numpy as np
 from torch_mlir import ir
 
-from qpipe_dialect import ops, reference
-from qpipe_dialect.attributes import read, to_attribute, write
-from qpipe_dialect.records import RESIDUAL_STEPS, Step
+from qpipe_dialect import ops
+from qpipe_dialect.attributes import to_attribute, write
+from qpipe_dialect.records import Quantization, Step
 from qpipe_dialect.tensors import dtype_of, shape_of, static_shape, tensor_type
-from qpipe_dialect.verifiers import MAX_INTEGER_DEPTH, has_integer_codes
+from qpipe_dialect.verifiers import MAX_INTEGER_DEPTH
+from qpipe_dialect.weight_ops import integer_form
 from qpipe_passes.base import Pass
 from qpipe_passes.dynamic import separable_axes
+from qpipe_passes.fuse.epilogues import channels_last, closed, epilogue_of
+from qpipe_passes.fuse.transposed import Phases
 from qpipe_passes.graph import (
     before,
     codes_of,
     inverse,
     kind,
     literal,
-    node_name,
-    only_user,
     onnx_attribute,
     onnx_op,
     operand,
@@ -42,10 +43,6 @@ from qpipe_passes.patterns import (
     window_of,
 )
 from qpipe_passes.program import Program
-
-
-def channels_last(rank: int) -> tuple[int, ...]:
-    return (0, *range(2, rank), 1)
 
 
 def _own_links(program: Program, op: Any) -> list[Link]:
@@ -67,56 +64,49 @@ def _own_links(program: Program, op: Any) -> list[Link]:
     return [*links, Link(op, Step("add_residual"), bias)]
 
 
-def _implies(closing: Step, clamp: Step) -> bool:
-    """Whether saturating to the range of the codes already does what the clamp does."""
-    if clamp.kind not in ("relu", "clip") or closing.quantization is None:
-        return False
-    bounds = np.array(clamp.numbers or (0, np.inf), np.float32)
-    return tuple(reference.quantize(bounds, closing.quantization)) == closing.quantization.limits
+def _input(program: Program, contraction: Contraction) -> tuple[ir.Value, Quantization | None, dict[str, ir.Value]]:
+    """What the fused op reads: codes with fixed or run-time parameters, where those make the sums integer."""
+    op, (source, quantization), parameters = contraction.op, codes_of(contraction.input), {}
+    if isinstance(rounding := producer(source), ops.DynamicDequantize):
+        source, parameters = rounding.codes, {"input_scale": rounding.scale, "input_zero_point": rounding.zero_point}
+    if source == contraction.input:
+        return source, None, {}
+    if dtype_of(source).itemsize != 1:
+        reason = "need 8-bit input"
+    elif not integer_form(contraction.weight, contraction.output_axis):
+        reason = "need integer weights with one scale for each channel"
+    elif contraction.depth > MAX_INTEGER_DEPTH:
+        reason = f"of {contraction.depth} products could overflow int32"
+    elif parameters and len(shape_of(rounding.scale)) > separable_axes(op):
+        reason = "need one input scale for each sum"
+    else:
+        return source, quantization, parameters
+    program.notice(op, f"rounds its input but multiplies in float: integer sums {reason}")
+    return contraction.input, None, {}
 
 
 def _fuse(program: Program, contraction: Contraction, links: list[Link]) -> ir.Value:
-    op, rank = contraction.op, len(shape_of(contraction.op.result))
-    order = channels_last(rank) if kind(op) == "Conv" else tuple(range(rank))
-
-    source, quantization = codes_of(contraction.input)
-    scale = zero_point = None
-    if isinstance(rounding := producer(source), ops.DynamicDequantize):
-        source, scale, zero_point = rounding.operands
-    exact = has_integer_codes(contraction.weight, contraction.output_axis) and contraction.depth <= MAX_INTEGER_DEPTH
-    separable = scale is None or len(shape_of(scale)) <= separable_axes(op)
-    if source != contraction.input and not (exact and separable and dtype_of(source).itemsize == 1):
-        program.notice(op, "runs in float: integer sums need 8-bit input, and affine weights with a scale per channel")
-        source, quantization, scale, zero_point = contraction.input, None, None, None
+    op, shape = contraction.op, shape_of(contraction.op.result)
+    order = channels_last(len(shape)) if kind(op) in ("Conv", "ConvTranspose") else tuple(range(len(shape)))
+    source, quantization, parameters = _input(program, contraction)
     source = transpose(source, (1, 0) if onnx_attribute(op, "transA") else order)
+    dtype = dtype_of(links[-1].op.result if links else op.result)
+    weight, sizes, groups = contraction.weight, [shape[axis] for axis in order], onnx_attribute(op, "group", 1)
+    window = None if kind(op) in ("Gemm", "MatMul") else window_of(op, static_shape(weight)[2:])
+    phases = Phases(op, window) if window and kind(op) == "ConvTranspose" else None
+    if phases:
+        weight, window, sizes = phases.weight(program), phases.window, phases.shape
+        links = [link if link.extra is None else Link(link.op, link.step, phases.vector(link.extra)) for link in links]
 
-    steps: list[Step] = []
-    vectors, residual = [], None
-    for link in links:
-        step = link.step
-        if isinstance(link.extra, np.ndarray):
-            vectors.append(program.weight(f"{node_name(link.op)}.{step.kind}", link.extra))
-        elif step.kind in RESIDUAL_STEPS:
-            extra, coding = codes_of(link.extra)
-            residual, step = transpose(extra, order), Step(step.kind, quantization=coding)
-        elif link.extra is not None:
-            vectors.append(link.extra)
-        elif steps and _implies(step, steps[-1]):
-            steps.pop()
-        steps.append(step)
-
-    shape = shape_of(op.result)
-    result = tensor_type([shape[axis] for axis in order], dtype_of(links[-1].op.result if links else op.result))
-    operands = source, contraction.weight, vectors, residual
-    named = {"epilogue": to_attribute(steps), "input_scale": scale, "input_zero_point": zero_point}
-    if kind(op) == "Conv":
-        window, groups = window_of(op, static_shape(contraction.weight)[2:]), onnx_attribute(op, "group", 1)
-        fused = ops.Conv(*operands, to_attribute(window), to_attribute(groups), result, **named)
+    steps, vectors, residual = epilogue_of(program, links, order)
+    operands, result = (source, weight, vectors, residual), tensor_type(sizes, dtype)
+    if window:
+        fused = ops.Conv(*operands, to_attribute(window), to_attribute(groups), result, epilogue=steps, **parameters)
     else:
-        fused = ops.MatMul(*operands, result, **named)
+        fused = ops.MatMul(*operands, result, epilogue=steps, **parameters)
         write(fused, "transposed", contraction.output_axis == 0 or None)
     write(fused, "quantization", quantization)
-    return transpose(fused.output, inverse(order))
+    return transpose(phases.interleave(fused.output) if phases else fused.output, inverse(order))
 
 
 @dataclass(frozen=True)
@@ -124,14 +114,10 @@ class FuseContractions(Pass):
     name = "fuse-contractions"
 
     def __call__(self, program: Program) -> None:
-        found = find_contractions(program)
-        closers = {each: user for each in found if isinstance(user := only_user(each.last.result), ops.Quantize)}
+        found = [(each, closed(each)) for each in find_contractions(program)]
         replacements = []  # made at the end, since the patterns hold on to the old values
-        for contraction in found:
-            op, links = contraction.op, list(contraction.links)
-            if contraction in closers:
-                closer = closers[contraction]
-                links.append(Link(closer, Step("quantize", quantization=read(closer, "quantization"))))
+        for contraction, links in found:
+            op = contraction.op
             last = links[-1].op if links else op
             with before(last, like=op):
                 replacements.append((last.result, _fuse(program, contraction, _own_links(program, op) + links)))

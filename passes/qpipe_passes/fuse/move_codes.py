@@ -1,20 +1,20 @@
-"""Lets the ops that only move data move codes, which are a quarter of the size.
+"""Moves each quantize above the ops that only move data, which then move a quarter of the bytes.
 
-A quantize moves above such an op when it is the only user. There it meets a dequantize and cancels it, or reaches an
-op that can take it in.
+It moves only while it is the only user. Above, it meets a dequantize that cancels it, or an op that takes it in.
+The quantize of a constant is computed here.
 """
 
 from dataclasses import dataclass
 
-from qpipe_dialect import ops
+from qpipe_dialect import ops, reference
 from qpipe_dialect.attributes import read
-from qpipe_dialect.tensors import shape_of, tensor_type
 from qpipe_passes.base import Pass
-from qpipe_passes.graph import before, codes_of, kind, only_user, producer, quantize, rebuild, replace
-from qpipe_passes.op_table import passes_through
+from qpipe_passes.fuse.movers import on_codes
+from qpipe_passes.graph import before, is_constant, kind, node_name, only_user, producer, quantize, replace
+from qpipe_passes.op_table import moved_operands
 from qpipe_passes.program import Program
 
-_COSTLIER_ABOVE = {"MaxPool", "Slice"}  # their input is larger than their result
+_COSTLIER_ABOVE = {"MaxPool", "Slice", "Split"}  # their input is larger than their result
 
 
 @dataclass(frozen=True)
@@ -22,22 +22,19 @@ class MoveCodes(Pass):
     name = "move-codes"
 
     def __call__(self, program: Program) -> None:
-        for op in program.ops():
-            if not isinstance(op, ops.Quantize):
-                continue
-            quantization, source, movers = read(op, "quantization"), op.input, []
-            while passes_through(mover := producer(source)) and only_user(source) is not None:
-                if kind(mover) in _COSTLIER_ABOVE and codes_of(mover.operands[0])[1] != quantization:
-                    break
-                movers.append(mover)
-                source = mover.operands[0]
-            codes, earlier = codes_of(source)
-            if not movers:
-                continue
+        # Found first, since an op that has been moved past keeps its uses until the sweep.
+        movers = (op for op in program.ops() if moved_operands(op) and kind(op) not in _COSTLIER_ABOVE)
+        passable = {op for op in movers if only_user(op.result) is not None}
+        pending = [op for op in program.ops() if isinstance(op, ops.Quantize)]
+        while pending:
+            op = pending.pop()
+            quantization, mover = read(op, "quantization"), producer(op.input)
             with before(op):
-                if earlier != quantization:
-                    codes = quantize(source, quantization)
-                for mover in reversed(movers):
-                    moved = tensor_type(shape_of(mover.result), quantization.dtype)
-                    codes = rebuild(mover, [codes, *list(mover.operands)[1:]], [moved]).result
-            replace(op.output, codes)
+                if is_constant(op.input):
+                    codes = reference.quantize(program.array(op.input), quantization)
+                    replace(op.output, program.weight(f"{node_name(op)}.codes", codes))
+                elif mover in passable:
+                    moved = moved_operands(mover)
+                    above = {value: quantize(value, quantization) for value in dict.fromkeys(moved)}
+                    pending += map(producer, above.values())
+                    replace(op.output, *on_codes(mover, [above[value] for value in moved], quantization.zero_point))

@@ -50,6 +50,7 @@ class _Sinker:
     def __init__(self, program: Program) -> None:
         self.program = program
         self.made: dict[tuple[ir.Value, Order], ir.Value] = {}
+        self.constants: dict[tuple[ir.Value, Order], ir.Value] = {}
 
     def transposed(self, value: ir.Value, order: Order) -> ir.Value:
         if earlier := _pending(value):
@@ -64,19 +65,21 @@ class _Sinker:
             return value
         if _pending(value) == order:
             return producer(value).operands[0]
-        if (array := self.program.constant(value)) is not None and kind(producer(value)) in (
-            "Constant",
-            "qpipe.weight",
-        ):
-            array = array.reshape((1,) * (len(order) - array.ndim) + array.shape).transpose(inverse(order))
-            return self.program.weight(f"{node_name(op)}.operand", array)
+        if kind(producer(value)) in ("Constant", "qpipe.weight"):
+            if (value, order) not in self.constants:
+                array = self.program.array(value)
+                array = array.reshape((1,) * (len(order) - array.ndim) + array.shape).transpose(inverse(order))
+                self.constants[value, order] = self.program.weight(f"{node_name(op)}.operand", array)
+            return self.constants[value, order]
         if len(shape_of(value)) == len(order) and sum(size != 1 for size in shape_of(value)[1:]) <= 1:
             return self.transposed(value, inverse(order))
         return None
 
     def elementwise(self, op: Any, order: Order) -> ir.Value | None:
+        if len(shape_of(op.result)) != len(order):
+            return None
         operands = [self.operand_before(op, value, order) for value in op.operands]
-        if any(value is None for value in operands) or len(shape_of(op.result)) != len(order):
+        if any(value is None for value in operands):
             return None
         moved = rebuild(op, operands, [_type_before(op.result, order)])
         if kind(op) == "Concat":
@@ -103,13 +106,23 @@ class _Sinker:
             for old, new in zip(op.results, [transpose(first, order), *others], strict=True):
                 replace(old, new)
 
+    def split(self, op: Any) -> None:
+        if order := _pending(op.operands[0]):
+            operands = [producer(op.operands[0]).operands[0], *list(op.operands)[1:]]
+            moved = rebuild(op, operands, [_type_before(result, order) for result in op.results])
+            moved.attributes[f"{ONNX_ATTRIBUTE}axis"] = to_attribute(order[onnx_attribute(op, "axis", 0)], signed=True)
+            for old, new in zip(op.results, moved.results, strict=True):
+                replace(old, transpose(new, order))
+
     def sink(self, op: Any) -> ir.Value | None:
         if kind(op) == "Transpose" and not is_constant(op.result):
             if _pending(op.operands[0]) or order_of(op) == tuple(sorted(order_of(op))):
                 return self.transposed(op.operands[0], order_of(op))
             return self.made.setdefault((op.operands[0], order_of(op)), op.result)
         order = next(filter(None, map(_pending, op.operands)), None)
-        if order and (kind(op) in ELEMENTWISE or kind(op) == "Concat"):
+        if order and (
+            kind(op) in ELEMENTWISE or kind(op) == "Concat" or (isinstance(op, ops.Elementwise) and not op.vectors)
+        ):
             return self.elementwise(op, order)
         if order and kind(op) in ("ReduceMean", "GlobalAveragePool"):
             return self.mean(op, order)
@@ -126,5 +139,7 @@ class CancelTransposes(Pass):
             with before(op):
                 if isinstance(op, ops.DynamicQuantize | ops.DynamicDequantize):
                     sinker.run_time_scales(op)
+                elif kind(op) == "Split":
+                    sinker.split(op)
                 elif (value := sinker.sink(op)) is not None and value != op.result:
                     replace(op.result, value)

@@ -9,7 +9,8 @@ from torch_mlir import ir
 from torch_mlir.dialects import builtin, func
 
 from qpipe_dialect.attributes import to_attribute
-from qpipe_passes.lower.expr import INDEX, Expr, constant, index, mlir_type, select
+from qpipe_passes.lower.control import branch
+from qpipe_passes.lower.expr import INDEX, Expr, constant, index, mlir_type
 
 PARAMETER_SCOPE = "model"
 
@@ -70,8 +71,8 @@ def query_device(category: str, key: str, dtype: type, default: int) -> Expr:
 
 def check(holds: Expr, message: str) -> None:
     """Fails the call, or the load, with `message` unless the condition holds."""
-    failed_precondition = 9
-    create("util.status.check_ok", [select(holds, constant(0, np.int32), failed_precondition).value], message=message)
+    failed_precondition = constant(9, np.int32).value  # IREE rejects a computed status that it comes to fold to 0
+    branch(holds, lambda: None, lambda: create("util.status.check_ok", [failed_precondition], message=message))
 
 
 def reshape(value: ir.Value, sizes: Sequence[Expr], kind: ir.Type, new_sizes: Sequence[Expr]) -> ir.Value:

@@ -1,153 +1,181 @@
 """Chooses which activations are rounded, and with which parameters.
 
-Only what buys speed is rounded: the input of each contraction that can run in integers, and a contraction's result
-where it is on its way to such an input.
+Only what buys speed is rounded: the input of each contraction that can run in integers, and a result where it is on
+its way from one such op to another.
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from torch_mlir import ir
 
+from qpipe_dialect import ops
 from qpipe_dialect.attributes import write
-from qpipe_dialect.tensors import is_float32
-from qpipe_dialect.verifiers import MAX_INTEGER_DEPTH, has_integer_codes
+from qpipe_dialect.verifiers import MAX_INTEGER_DEPTH
+from qpipe_dialect.weight_ops import integer_form
 from qpipe_passes.dynamic import separable_axes
-from qpipe_passes.graph import SKIP, is_constant, is_output, kind, name_of, producer
-from qpipe_passes.numerics import observers
-from qpipe_passes.numerics.affine import Codes, activation_parameters
+from qpipe_passes.graph import SKIP, is_constant, is_output, kind, name_of, producer, users
 from qpipe_passes.numerics.statistics import Statistics
-from qpipe_passes.op_table import CLAMPS, CONTRACTIONS, passes_through
-from qpipe_passes.patterns import Contraction, find_contractions, why_not_fused
+from qpipe_passes.op_table import CONTRACTIONS, moved_operands
+from qpipe_passes.patterns import Chain, Contraction, is_product, why_not_batched, why_not_fused
+from qpipe_passes.plan.demand import Candidates, coded_operands, own_result
 from qpipe_passes.plan.nodes import node_of
 from qpipe_passes.plan.options import ActivationOptions, Choices
-from qpipe_passes.plan.records import COVERED, DYNAMIC, GROUPS, OPERANDS, RESULT, Groups
+from qpipe_passes.plan.records import COVERED_BY, DYNAMIC, GROUPS, OPERANDS, RESULT, SPARE, Groups
+from qpipe_passes.plan.sharing import Share
 from qpipe_passes.program import Program
 from qpipe_passes.weights.encoding import WeightPlan
 
 _MASK_VALUE = 1e30  # anything larger stands for infinity
 
 
-def _own_result(contraction: Contraction) -> Any:
-    """The op whose result a runtime without fused epilogues would round."""
-    first = contraction.links[0].op if contraction.links else None
-    return first if kind(first) in CLAMPS else contraction.op
-
-
-def observed_tensors(program: Program) -> list[str]:
-    """The tensors whose statistics any recipe may need."""
-    values = []
-    for contraction in find_contractions(program):
-        values += [contraction.input, contraction.last.result]
-        if kind(contraction.op) == "Conv":
-            values.append(_own_result(contraction).result)
-    names = (name_of(value) for value in values if is_float32(value) and not is_constant(value))
-    return list(dict.fromkeys(name for name in names if name))
-
-
-def _why_not_integer(contraction: Contraction) -> str | None:
+def _why_not_rounded(contraction: Contraction, choices: Choices) -> str | None:
+    """Where the recipe itself chose weights that allow no integer sums, the input is rounded all the same."""
+    weight = contraction.weight
     if is_constant(contraction.input):
         return "its input is constant"
     if contraction.depth > MAX_INTEGER_DEPTH:
         return f"its sums of {contraction.depth} products could overflow int32"
-    if has_integer_codes(contraction.weight, contraction.output_axis):
+    if integer_form(weight, contraction.output_axis):
         return None
-    plan = WeightPlan.of(producer(contraction.weight))
-    if plan is None:
+    plan = WeightPlan.of(producer(weight))
+    if plan is None and not isinstance(producer(weight), ops.CONSTEXPR):
         return "its weight is not quantized"
-    if any(size for axis, size in enumerate(plan.block) if axis != contraction.output_axis):
-        return "its weight has a scale for each block, and integer sums need one for each channel"
+    if plan and plan.is_integer(contraction.output_axis):
+        return None
+    asked = choices.weights_for(node_of(contraction.op))
+    by_default = asked.method == "affine" and asked.granularity is None
+    if by_default and any(kind(user) == "Gather" for user in users(weight)):
+        return "its weight is also an embedding table in blocks, and integer sums need one scale for each channel"
     return None
+
+
+def _why_no_product(op: Any, options: ActivationOptions) -> str | None:
+    if not options.products:
+        return (
+            "both operands are computed at run time, as in attention, where float is faster and more exact on CPUs "
+            "(set `products = true` to quantize them)"
+        )
+    return "run-time scales need a constant weight" if options.scales == "dynamic" else why_not_batched(op)
 
 
 class _Planner:
     def __init__(self, program: Program, statistics: Mapping[str, Statistics]) -> None:
-        self.program, self.statistics = program, statistics
-        self.groups = Groups(program)
-        self.known: dict[tuple[str, ActivationOptions], str] = {}
-        self.rounded: dict[ir.Value, tuple[str, ActivationOptions]] = {}
+        self.program, self.statistics, self.candidates = program, statistics, Candidates(program)
+        self.own: dict[tuple[ir.Value, ActivationOptions], Share] = {}
+        self.rounded: dict[ir.Value, Share] = {}  # the values that are rounded for all their users
+        self.origins: dict[ir.Value, str | None] = {}  # the tensor where each of those was rounded
+        self.marks: list[tuple[Any, str, list[Share]]] = []  # written last, when no more groups are joined
 
-    def why_no_range(self, value: ir.Value) -> str | None:
-        name = str(name_of(value))
-        if name not in self.statistics:
-            return f"the statistics have no range for {name!r}"
-        statistics = self.statistics[name]
-        if not statistics.finite or max(-statistics.low, statistics.high) > _MASK_VALUE:
-            return f"calibration found NaN, infinity or a mask in {name!r}"
+    def why_no_range(self, *values: ir.Value) -> str | None:
+        for name in (str(name_of(value)) for value in values):
+            if name not in self.statistics:
+                return f"the statistics have no range for {name!r}"
+            statistics = self.statistics[name]
+            if not statistics.finite or max(-statistics.low, statistics.high) > _MASK_VALUE:
+                return f"calibration found NaN, infinity or a mask in {name!r}"
         return None
 
-    def group(self, value: ir.Value, options: ActivationOptions) -> str:
+    def why_not(self, op: Any, options: ActivationOptions, choices: Choices) -> str | None:
+        chain = self.candidates.multiplying.get(op)
+        if options.scales == "none":
+            return "the recipe leaves it alone"
+        if reason := _why_no_product(op, options) if is_product(op) else why_not_fused(op):
+            return reason
+        if chain is None:
+            return "it is inside an If or a Loop, where activations stay float"
+        if isinstance(chain, Contraction) and (reason := _why_not_rounded(chain, choices)):
+            return reason
+        return self.why_no_range(*coded_operands(chain)) if options.scales == "static" else None
+
+    def share(self, value: ir.Value, options: ActivationOptions) -> Share:
         """The group that a value is already rounded by, or else one from its own statistics."""
-        if value in self.rounded and self.rounded[value][1] == options:
-            return self.rounded[value][0]
-        tensor = name = str(name_of(value))
-        if (tensor, options) not in self.known:
-            while name in self.groups:
-                name += "'"
-            statistics = self.statistics[tensor]
-            codes = Codes(8, options.symmetric if options.signed is None else options.signed, options.symmetric)
-            match options.observer:
-                case "minmax":
-                    low, high = observers.minmax(statistics)
-                case "percentile":
-                    low, high = observers.percentile(statistics, options.percentile)
-                case "mse":
-                    low, high = observers.mse(statistics, codes)
-            self.known[tensor, options], self.groups[name] = name, activation_parameters(low, high, codes)
-        return self.known[tensor, options]
+        if value in self.rounded and self.rounded[value].options == options:
+            return self.rounded[value]
+        return self.own.setdefault((value, options), Share([str(name_of(value))], options))
 
-    def round_result(self, op: Any, group: str, options: ActivationOptions) -> None:
-        self.rounded[op.result] = group, options
-        write(op, RESULT, group)
+    def round_result(self, op: Any, share: Share) -> None:
+        self.rounded[op.result], self.origins[op.result] = share, name_of(op.result)
+        self.marks.append((op, RESULT, [share]))
 
-    def place(self, integer: dict[Contraction, ActivationOptions]) -> None:
-        # What is wanted as codes, and with which options: each input, and what only moves on the way there.
-        wanted = {contraction.input: options for contraction, options in integer.items()}
-        ends = {contraction.last: contraction for contraction in integer}
-        for op in reversed(self.program.ops()):
-            if passes_through(op) and op.result in wanted:
-                wanted.setdefault(op.operands[0], wanted[op.result])
-            elif op in ends and op.result in wanted and kind(ends[op].op) == "Conv":
-                # A shortcut that ends in codes anyway travels as codes, at a quarter of the memory traffic.
-                for link in ends[op].links:
-                    if link.step.kind == "add_residual":
-                        wanted.setdefault(link.extra, wanted[op.result])
+    def end_chain(self, chain: Chain, options: ActivationOptions) -> None:
+        """One rounding at the end stands for those between the ops of one kernel."""
+        self.round_result(chain.last, self.share(chain.last.result, options))
+        for op in [chain.op, *(link.op for link in chain.links)][:-1]:
+            write(op, COVERED_BY, name_of(chain.last.result))
 
+    def pass_on(self, op: Any) -> None:
+        """An op that only moves rounded values has results that are rounded already."""
+        source = op.operands[0]
+        if len(op.results) == 1:  # the pair changes nothing, but tells ONNX runtimes to move codes
+            self.round_result(op, self.rounded[source])
+        for result in op.results:
+            self.rounded[result], self.origins[result] = self.rounded[source], self.origins[source]
+        write(op, COVERED_BY, self.origins[source])
+
+    def concatenate(self, op: Any, options: ActivationOptions) -> None:
+        """Each operand keeps its own rounding, but all share parameters, so that the Concat only copies codes."""
+        shares = [share for value in op.operands if (share := self.rounded.get(value)) and share.options == options]
+        if not shares:
+            return
+        if len(shares) < len(op.operands):  # the result's range covers constants and inputs too
+            shares.append(self.share(op.result, options))
+        for other in shares[1:]:
+            shares[0].join(other)
+        self.marks.append((op, OPERANDS, [shares[0]] * len(op.operands)))
+        self.round_result(op, shares[0])
+
+    def place(self, integer: Mapping[Chain, ActivationOptions]) -> None:
+        wanted = self.candidates.demand(integer)
+        ends = {chain.last: chain for chain in (*integer, *self.candidates.connecting.values())}
         for op in self.program.ops():
-            if len(op.results) != 1 or op.result not in wanted or is_output(op.result):
+            results = [result for result in op.results if result in wanted]
+            if not results or any(map(is_output, results)):
                 continue
-            options = wanted[op.result]
-            if op in ends and not self.why_no_range(op.result):
-                self.round_result(op, self.group(op.result, options), options)
-            elif passes_through(op) and op.operands[0] in self.rounded:
-                self.round_result(op, *self.rounded[op.operands[0]])
+            if kind(op) != "Concat" and moved_operands(op):
+                if op.operands[0] in self.rounded:
+                    self.pass_on(op)
+            elif self.why_no_range(*results):
+                continue
+            elif kind(op) == "Concat":
+                self.concatenate(op, wanted[op.result])
+            elif (chain := ends.get(op)) and (chain in integer or self.rounded.keys() & coded_operands(chain)):
+                self.end_chain(chain, wanted[op.result])
 
-        for contraction, options in integer.items():
-            op, own = contraction.op, _own_result(contraction)
-            write(op, OPERANDS, [self.group(contraction.input, options), *[None] * (len(op.operands) - 1)])
-            unrounded = kind(op) == "Conv" and own.result not in self.rounded and not is_output(own.result)
+        for chain, options in integer.items():
+            self.marks.append((chain.op, OPERANDS, [self.share(value, options) for value in coded_operands(chain)]))
+            own = own_result(chain)
+            unrounded = kind(chain.op) == "Conv" and own.result not in self.rounded and not is_output(own.result)
             if unrounded and not self.why_no_range(own.result):
-                write(own, COVERED, self.group(own.result, options))
-        write(self.program.main, GROUPS, self.groups or None)
+                self.marks.append((own, SPARE, [self.share(own.result, options)]))
+
+    def record(self) -> None:
+        groups, names = Groups(self.program), {}
+        for op, attribute, shares in self.marks:
+            for root in (share.root for share in shares if share.root not in names):
+                name = root.tensors[0]
+                while name in groups:
+                    name += "'"
+                names[root], groups[name] = name, root.quantization(self.statistics)
+            named = [names[share.root] for share in shares]
+            write(
+                op, attribute, named + [None] * (len(op.operands) - len(named)) if attribute == OPERANDS else named[0]
+            )
+        write(self.program.main, GROUPS, groups or None)
 
 
 def plan_activations(program: Program, choices: Choices, statistics: Mapping[str, Statistics]) -> None:
     """Runs after `plan_weights`, since integer sums need quantized weights."""
     planner, integer = _Planner(program, statistics), {}
-    contractions = {contraction.op: contraction for contraction in find_contractions(program)}
     for op in program.all_ops():
-        if kind(op) not in CONTRACTIONS or kind(producer(op.operands[0])).endswith("dequantize"):
+        if kind(op) not in CONTRACTIONS or isinstance(producer(op.operands[0]), ops.Dequantize | ops.DynamicDequantize):
             continue
-        contraction = contractions.get(op)
         options = choices.activations_for(node_of(op))
-        if options.scales == "none":
-            reason: str | None = "the recipe leaves it alone"
-        elif contraction is None:
-            reason = why_not_fused(op) or "it is inside an If or a Loop"
-        elif options.scales == "dynamic":
-            if not (reason := _why_not_integer(contraction)):
-                write(op, DYNAMIC, separable_axes(op))
-        elif not (reason := _why_not_integer(contraction) or planner.why_no_range(contraction.input)):
-            integer[contraction] = options
-        write(op, SKIP, reason)
+        write(op, SKIP, reason := planner.why_not(op, options, choices))
+        if reason is None and options.scales == "dynamic":
+            write(op, DYNAMIC, separable_axes(op))
+        elif reason is None:  # `products` says nothing about codes, so it must not keep groups apart
+            integer[planner.candidates.multiplying[op]] = replace(options, products=False)
     planner.place(integer)
+    planner.record()

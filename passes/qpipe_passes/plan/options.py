@@ -9,10 +9,11 @@ from qpipe_passes.weights.options import WeightOptions
 @dataclass(frozen=True)
 class ActivationOptions:
     scales: Literal["static", "dynamic", "none"] = "none"
-    observer: Literal["minmax", "percentile", "mse"] = "minmax"
+    observer: Literal["minmax", "percentile", "entropy", "mse"] = "minmax"
     percentile: Annotated[float, 50, 100] = 99.999
     symmetric: bool = False
     signed: bool | None = None  # int8 if symmetric, else uint8
+    products: bool = False  # also quantize products of two computed tensors, such as attention's
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ GROUPS = "qpipe.groups"  # on the function: the parameters of each group, by its
 OPERANDS = "qpipe.operands"  # on a node: for each operand, the group that rounds it, or unit
 DYNAMIC = "qpipe.dynamic"  # on a node: its input takes a run-time scale for each position along this many first axes
 RESULT = "qpipe.result"  # on a node: the group that rounds its result for all users
-COVERED = (
-    "qpipe.covered"  # on a node: a group for its result, which needs no rounding because a later one stands for it
-)
+COVERED_BY = "qpipe.covered_by"  # on a node: the tensor whose one rounding stands for that of this node's result too
+RANGES = "qpipe.ranges"  # on a contraction: what recalibration measured
+SPARE = "qpipe.spare"  # on a node: a group for its unrounded result, for runtimes whose convolution must write codes
 
 
 class Groups(dict[str, Quantization]):

@@ -1,0 +1,35 @@
+"""Turns an average pool of codes into a depthwise convolution whose weights are all one, so that it sums integers."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from qpipe_dialect import ops
+from qpipe_dialect.attributes import to_attribute
+from qpipe_dialect.tensors import dtype_of, shape_of, tensor_type
+from qpipe_passes.base import Pass
+from qpipe_passes.graph import before, codes_of, node_name, onnx_op, replace
+from qpipe_passes.patterns import average_window
+from qpipe_passes.program import Program
+
+
+@dataclass(frozen=True)
+class AveragesToConvs(Pass):
+    name = "averages-to-convs"
+
+    def __call__(self, program: Program) -> None:
+        for op in program.ops():
+            if not (window := average_window(program, op)) or dtype_of(codes_of(op.operands[0])[0]).itemsize != 1:
+                continue
+            name, channels = node_name(op), shape_of(op.result)[1] or 0
+            ones = np.ones((channels, 1, *window.sizes), np.int8)
+            scale = np.full((1,) * ones.ndim, 1 / math.prod(window.sizes), np.float32)
+            with before(op):
+                parts = program.weight(f"{name}.ones", ones), program.weight(f"{name}.scale", scale), None
+                weight = ops.AffineDequantize(
+                    *parts, to_attribute([0] * ones.ndim), tensor_type(ones.shape, np.float32)
+                )
+                steps = {"strides": window.strides, "dilations": window.dilations, "pads": window.before + window.after}
+                conv = onnx_op("Conv", [op.operands[0], weight.output], op.result.type, group=channels, **steps)
+            replace(op.result, conv)
