@@ -19,6 +19,7 @@ from qpipe_passes import pipeline
 from qpipe_passes.graph import NAMES, kind, node_name
 from qpipe_passes.lower.iree_ops import PARAMETER_SCOPE
 from qpipe_passes.lower.lower import PORTABLE, Lower
+from qpipe_passes.lower.portable.averages import LowerAverages
 from qpipe_passes.program import PARAMETERS, Program
 
 _FLAGS = (
@@ -59,10 +60,12 @@ def build(fused: Program, target: Target, *, plain: bool = False) -> Compiled:
             program = _lowered(fused, target, plain)
             # IREE has another version of MLIR, and the generic form is the one that does not change.
             source.write_text(program.module.get_asm(enable_debug_info=True, print_generic_op_form=True), "utf-8")
+            op_types = {node_name(op): kind(op) for op in program.all_ops() if op.operation.name == "torch.operator"}
         program.store.save(weights, "")
         notices = program.notices
         del program  # frees the packed weights before IREE reads them
-        iree_compile(source, output, (*_FLAGS, *target.flags, f"--iree-parameter-import={PARAMETER_SCOPE}={weights}"))
+        flags = (*_FLAGS, *target.flags, f"--iree-parameter-import={PARAMETER_SCOPE}={weights}")
+        iree_compile(source, output, flags, op_types)
         weights.unlink()
     except BaseException as error:
         folder.cleanup()
@@ -91,6 +94,8 @@ def _notice_risks(program: Program, target: Target) -> None:
 
 def _lowered(fused: Program, target: Target, plain: bool) -> Program:
     signature, program = header.signature_of(fused), pipeline.run(fused, "layout")
+    if target.api != "cpu":
+        program = pipeline.run(program, LowerAverages())
     _notice_risks(program, target)
     faster = "+".join(each.isa for each in reversed(target.faster))
     program = pipeline.run(program, Lower(target.isa, plain, "+".join(target.features), faster, target.subgroup))

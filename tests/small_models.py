@@ -1,7 +1,11 @@
 """The models of the cross-target suite. Each has weights large enough to be compressed."""
 
+import functools
+from types import SimpleNamespace
+
 import numpy as np
 
+import pyqpipe
 from models import Net, random_inputs
 
 
@@ -61,3 +65,16 @@ MODELS = {make.__name__: make for make in (residual, depthwise, transformer, emb
 
 def samples(model, count, seed):
     return random_inputs(model, count, seed, integers=100, tokens=11)
+
+
+@functools.cache
+def tiny():
+    """Three layers, which compile quickly: the ONNX model, its statistics, its `w8a8` form and other samples."""
+    net = Net()
+    x = net.input("x", [4, 64])
+    for name in "first", "second":
+        x = net.Relu(net.MatMul(x, net.weight(64, 64), name=name))
+    model = net.model(net.MatMul(x, net.weight(64, 40), name="third"))
+    statistics = pyqpipe.calibrate(model, samples(model, 32, seed=1))
+    small = pyqpipe.compress(model, "w8a8", statistics)
+    return SimpleNamespace(model=model, statistics=statistics, small=small, data=samples(model, 10, seed=2))

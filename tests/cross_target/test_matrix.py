@@ -1,0 +1,69 @@
+"""Small models by presets by targets. docs/validation.md describes the switches."""
+
+import functools
+import os
+import tomllib
+from pathlib import Path
+
+import pytest
+
+import pyqpipe
+from devices import need, runs_here
+from pyqpipe.recipe import PRESETS
+from small_models import MODELS, samples
+
+TARGETS = {"cpu": "cpu", "arm": "cpu:arm64-dotprod", "vulkan": "vulkan", "cuda": "cuda"}
+KNOWN = {name: tomllib.loads((Path(__file__).parent / f"known_failures/{name}.toml").read_text()) for name in TARGETS}
+
+# Each preset meets each target. The other tests of this folder and those of the kernels add further pairs.
+PART = {
+    ("residual", "w8a8"),
+    ("transformer", "w8a8-dynamic"),
+    ("embedding", "lut4"),
+    ("depthwise", "w4"),
+    ("odd_sizes", "fp16"),
+}
+
+
+def cases():
+    for model in MODELS:
+        for preset in PRESETS:
+            for target in TARGETS:
+                known = KNOWN[target].get(f"{model}-{preset}")
+                if known or (model, preset) in PART or os.environ.get("PYQPIPE_FULL_MATRIX"):
+                    failure = pytest.mark.xfail(reason=known, strict=True, raises=(AssertionError, pyqpipe.Error))
+                    yield pytest.param(model, preset, target, marks=[failure] if known else [])
+
+
+@functools.cache
+def loaded(name):
+    model = MODELS[name]()
+    return model, pyqpipe.load(model)
+
+
+@functools.cache
+def compressed(name, preset):
+    model, original = loaded(name)
+    return pyqpipe.compress(original, preset, samples(model, 16, seed=1) if preset == "w8a8" else None)
+
+
+@pytest.mark.parametrize(("name", "preset", "target"), list(cases()))
+def test_matrix(name, preset, target):
+    need(TARGETS[target])
+    (model, original), folder = loaded(name), os.environ.get("PYQPIPE_BUNDLES")
+    bundle = folder and Path(folder, f"{name}-{preset}-{target}.pyz")
+    # Random weights have many near ties, so top-1 agreement says nothing here.
+    options = {"min_agreement": 0} if len(original.signature.outputs[0].shape) < 4 else {}
+    data = samples(model, 2, seed=2)
+    report = pyqpipe.validate(compressed(name, preset), original, data, TARGETS[target], bundle=bundle, **options)
+    (result,) = report.targets
+    if runs_here(TARGETS[target]):
+        assert result.passed and result.compiler.ops, str(report)
+    else:
+        assert result.status == "compiled only" and "ptxas assembled" in result.remark, str(report)
+
+
+def test_known_failures_name_cases():
+    names = {f"{model}-{preset}" for model in MODELS for preset in PRESETS}
+    for failures in KNOWN.values():
+        assert failures.keys() <= names and all(failures.values())

@@ -1,0 +1,148 @@
+"""What stock IREE gets wrong on GPUs, and our lowering avoids. docs/targets.md lists these.
+
+Most are right on lavapipe either way, so the tests also look at the code that is made.
+"""
+
+import functools
+import re
+
+import numpy as np
+import pytest
+
+import pyqpipe
+from devices import need
+from models import Net, random_inputs, run_onnx
+from pyqpipe import compiler, hardware, ptx
+from pyqpipe.targets import find_target
+from qpipe_dialect.context import ir_context
+from qpipe_passes import pipeline
+from qpipe_passes.graph import kind
+from small_models import residual, tiny
+
+
+def lowered(model, target):
+    """The kinds of the ops that IREE gets, and their text."""
+    with ir_context():
+        program = compiler._lowered(pipeline.run(pyqpipe.load(model).program, "fuse"), find_target(target), False)
+        return {kind(op) for op in program.all_ops()}, program.module.get_asm(print_generic_op_form=True)
+
+
+def pools():
+    net = Net()
+    x = net.input("x", [1, 3, 8, 7])
+    padded = {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1, 1, 1, 0]}
+    return net.model(
+        net.MaxPool(x, **padded),
+        net.AveragePool(x, **padded),
+        net.AveragePool(x, **padded, count_include_pad=1, ceil_mode=1),
+        net.GlobalAveragePool(x),
+        net.GlobalMaxPool(x),
+    )
+
+
+@pytest.mark.parametrize("target", ["vulkan:nvidia", "cuda:sm_80"])
+@pytest.mark.parametrize("make", [residual, pools])
+def test_no_pool_or_convolution_is_left_to_iree(make, target):
+    kinds, _ = lowered(make(), target)
+    assert "linalg.generic" in kinds and not [name for name in kinds if re.search("pool|conv$", name, re.I)]
+
+
+def test_a_max_pool_accumulates_nothing():
+    net = Net()
+    model = net.model(net.MaxPool(net.input("x", [1, 4, 9, 9]), kernel_shape=[3, 3], pads=[1] * 4))
+    _, text = lowered(model, "vulkan:generic")
+    assert text.count("tensor.extract") == 9 and "reduction" not in text
+
+
+def test_pools_are_right():
+    need("vulkan")
+    model = pools()
+    (inputs,) = random_inputs(model, 1)
+    actual = pyqpipe.Session(pyqpipe.compile(model, "vulkan")).run(inputs)
+    for name, expected in run_onnx(model, inputs).items():
+        np.testing.assert_allclose(actual[name], expected, atol=1e-6, err_msg=name)
+
+
+def test_a_pool_that_is_left_to_iree_gets_a_notice():
+    net = Net()
+    model = net.model(*net.MaxPool(net.input("x", [1, 2, 4, 4]), kernel_shape=[2, 2], name="pool", outputs=2))
+    with ir_context():
+        program = compiler._lowered(pipeline.run(pyqpipe.load(model).program, "fuse"), find_target("cuda"), False)
+    assert any("pool" in notice and "wrong on GPUs" in notice for notice in program.notices)
+
+
+@functools.cache
+def shortcut():
+    """ResNet-50's first strided shortcut, at a quarter of its area."""
+    net = Net()
+    x = net.input("x", [1, 256, 28, 28])
+    return pyqpipe.compile(net.model(net.Relu(net.Conv(x, net.weight(512, 256, 1, 1), strides=[2, 2]))), "cuda:sm_90")
+
+
+def test_a_strided_shortcut_is_no_reduction_across_a_warp():
+    code = b"".join(ptx.modules(shortcut()))
+    assert b".entry" in code and b"shfl.sync" not in code
+
+
+def test_an_architecture_that_iree_lacks_takes_earlier_ptx():
+    need("cuda")
+    assert shortcut().target == "cuda:sm_90" and b".target sm_80" in ptx.modules(shortcut())[0]
+    assert ptx.assemble(shortcut()) == "ptxas assembled its PTX for sm_90"
+
+
+@pytest.mark.parametrize(
+    ("asked", "taken"), [(75, 75), (80, 80), (86, 86), (89, 89), (90, 80), (100, 80), (103, 80), (120, 120), (130, 120)]
+)
+def test_every_architecture_from_75_on(asked, taken):
+    assert f"--iree-cuda-target=sm_{taken}" in find_target(f"cuda:sm_{asked}").flags
+
+
+def test_float16_uses_no_matrix_instructions_on_nvidias_vulkan():
+    net = Net()
+    model = net.model(net.MatMul(*(net.input(name, [64, 64], np.float16) for name in "xy")))
+    compiled = pyqpipe.compile(model, "vulkan:nvidia")
+    code = compiled.path.read_bytes()
+    assert b"SPV_KHR_16bit_storage" in code and b"cooperative_matrix" not in code
+
+
+def test_fixed_scales_need_no_division_and_no_rounding_instruction():
+    _, text = lowered(tiny().small, "vulkan:generic")
+    assert "xi8>" in text and not re.search(r"arith\.divf|math\.round|onnx\.(Deq|Q)uantizeLinear", text)
+
+
+@pytest.mark.parametrize("preset", ["w4", "lut4"])
+def test_bit_fields_come_from_words_behind_a_barrier(preset):
+    _, text = lowered(pyqpipe.compress(residual(), preset), "vulkan:generic")
+    assert "util.optimization_barrier" in text and "xi32>" in text and not re.search(r"x[su]?i4>", text)
+
+
+def test_with_no_device_the_models_types_choose_the_variant(monkeypatch):
+    monkeypatch.setattr(hardware, "gpu", lambda api: None)
+    for dtype, variant in (np.float16, "generic"), (np.int64, "generic"), (np.float64, "generic64"):
+        net = Net()
+        model = pyqpipe.load(net.model(net.Neg(net.input("x", [4], dtype))))
+        assert compiler.target_for(model, "vulkan").variant == variant
+    assert "storage = b64|b32|b16|b8" in find_target("vulkan").flags[0]
+
+
+@pytest.mark.parametrize(
+    ("device", "variant"),
+    [("NVIDIA H100", "nvidia"), ("llvmpipe (LLVM 15, 256 bits)", "llvmpipe"), ("Adreno (TM) 740", "generic")],
+)
+def test_the_device_chooses_the_variant(device, variant, monkeypatch):
+    monkeypatch.setattr(hardware, "gpu", lambda api: {"name": device})
+    assert find_target("vulkan").variant == variant
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("vulcan", "vulkan"),
+        ("cuda:sm_70", "too old"),
+        ("cpu:x86-64-v3+arm64", "Only x86"),
+        ("cpu:avx512", "avx512-vnni"),
+    ],
+)
+def test_bad_targets(name, message):
+    with pytest.raises(pyqpipe.Error, match=message):
+        find_target(name)
