@@ -12,7 +12,9 @@ from qpipe_passes.graph import before, kind, replace, users
 from qpipe_passes.lower import guards, variants
 from qpipe_passes.lower.cpu import select
 from qpipe_passes.lower.cpu.isa import ISAS, Isa
-from qpipe_passes.lower.portable import constants, contraction, expand, rounding, windows
+from qpipe_passes.lower.cuda import select as cuda
+from qpipe_passes.lower.cuda.architectures import ARCHITECTURES, Architecture
+from qpipe_passes.lower.portable import constants, contraction, expand, loops, rounding, windows
 from qpipe_passes.lower.state import Lowering
 from qpipe_passes.lower.tensor import Tensor
 from qpipe_passes.program import PARAMETERS, Program
@@ -42,23 +44,34 @@ def _parts(option: str) -> list[str]:
 class Lower(Pass):
     name = "lower"
 
-    isa: str = PORTABLE  # or the instruction set to generate kernels for
+    isa: str = PORTABLE  # or the instruction set or CUDA architecture to generate kernels for
     plain: bool = False  # spell the instruction set's own instructions in plain arithmetic
     guard: str = ""  # processor features to check at load, joined by "+"
     faster: str = ""  # further instruction sets to pick from at load, slowest first, joined by "+"
     subgroup: int = 0  # the width of a GPU's subgroups, to check at load
 
     def __post_init__(self) -> None:
-        for name in (*_parts(self.faster), *([] if self.isa == PORTABLE else [self.isa])):
+        for name in (*_parts(self.faster), *([] if self.isa in (PORTABLE, *ARCHITECTURES) else [self.isa])):
             if name not in ISAS:
-                raise Error(f"there is no instruction set {name!r}. {suggest(name, [PORTABLE, *ISAS])}")
+                raise Error(f"there is no instruction set {name!r}. {suggest(name, [PORTABLE, *ISAS, *ARCHITECTURES])}")
 
     def _described(self, name: str) -> Isa:
         return ISAS[name].spelled_out() if self.plain else ISAS[name]
 
     def _isa_at(self, op: Any) -> Isa | None:
         name = (self.faster and variants.isa_name_at(op)) or self.isa
-        return None if name == PORTABLE else self._described(name)
+        return self._described(name) if name in ISAS else None
+
+    @property
+    def _gpu(self) -> Architecture | None:
+        found = ARCHITECTURES.get(self.isa)
+        return found.spelled_out() if found and self.plain else found
+
+    def _kernel(self, lowering: Lowering, op: Any) -> list[Tensor]:
+        """The op's results, or none if it is left to the portable lowering."""
+        if self._gpu:
+            return cuda.lower_op(lowering, self._gpu, op)
+        return select.lower_op(lowering, isa, op) if (isa := self._isa_at(op)) else []
 
     def __call__(self, program: Program) -> None:
         lowering, faster = Lowering(program), [self._described(name) for name in _parts(self.faster)]
@@ -74,16 +87,19 @@ class Lower(Pass):
                 replace(result, tensor.to_graph(result))
 
         for op in program.all_ops():
-            if type(op) in _EXPANSIONS and not self._isa_at(op):
+            has_kernel = cuda.has_kernel(lowering, self._gpu, op) if self._gpu else self._isa_at(op)
+            if type(op) in _EXPANSIONS and not has_kernel:
                 with before(op):
                     for old, new in zip(op.results, _EXPANSIONS[type(op)](op), strict=True):
                         replace(old, new)
         for op in program.all_ops():
             with before(op):
-                if (isa := self._isa_at(op)) and (tensors := select.lower_op(lowering, isa, op)):
+                if tensors := self._kernel(lowering, op):
                     substitute(op, tensors)
                 elif type(op) in _LINALG:
                     substitute(op, _LINALG[type(op)](lowering, op))
+                elif kind(op) == "Loop":
+                    substitute(op, loops.lower_loop(lowering, op))
         # Most weights are packed by now. What is still read by other ops is decoded in full, users first.
         program.sweep(keep=lowering.parameters.values())
         for op in reversed(program.all_ops()):

@@ -10,7 +10,7 @@ from torch_mlir import ir
 from qpipe_dialect.store import digest
 from qpipe_passes.lower import iree_ops
 from qpipe_passes.lower.expr import INDEX, Expr, maximum, mlir_type
-from qpipe_passes.lower.tensor import Tensor, builtin_type
+from qpipe_passes.lower.tensor import Tensor, builtin_type, elementwise
 from qpipe_passes.program import Program
 
 
@@ -29,6 +29,8 @@ class Lowering:
 
     def parameter(self, array: np.ndarray) -> Tensor:
         """A constant that stays outside the IR. Equal arrays are stored once."""
+        if array.dtype == bool:  # IREE would leave such a parameter out of the file
+            return elementwise([self.parameter(array.view(np.int8))], bool, lambda byte: byte.equals(1))
         kind, content = builtin_type(array.shape, array.dtype), digest([array])
         if content not in self.parameters:
             # IREE's integers have no sign, and it does not check a parameter's type.
