@@ -19,7 +19,7 @@ import peers
 import pyqpipe
 import quality
 from datasets import TOKENS, prepare
-from int8 import Cells, show, start
+from int8 import Cells, start
 from peers import quantization
 from pyqpipe.compiled import Compiled
 from pyqpipe.files import writing
@@ -92,8 +92,11 @@ def benchmark(case: str, options: argparse.Namespace) -> None:
         calls = {OURS: partial(start(compiled, threads), inputs), THEIRS: partial(rival.start(threads), inputs)}
         times = interleaved_medians(calls, options.rounds)
         for key, seconds in times.items():
-            cells[key][f"ms (ratio), threads: {threads}"] = f"{seconds * 1e3:.2f} ({seconds / times[THEIRS]:.2f})"
-    show(f"{case}, compiled for {compiled.target}, on {processor()[0]}", cells, notes)
+            cells[key][f"ms (ratio) at threads={threads}"] = f"{seconds * 1e3:.2f} ({seconds / times[THEIRS]:.2f})"
+    print(f"{case}, compiled for {compiled.target}, on {processor()[0]}")
+    for key, row in cells.items():
+        print(f"  {key:13}", "; ".join(f"{label}: {text}" for label, text in row.items()))
+    print(*notes, "", sep="\n", flush=True)
 
 
 def main() -> None:

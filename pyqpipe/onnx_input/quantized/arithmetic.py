@@ -13,7 +13,7 @@ import onnx_ir as ir
 from pyqpipe.onnx_input import graphs
 from pyqpipe.onnx_input.graphs import dims, operand, optional_input
 from pyqpipe.onnx_input.quantized.parameters import block_of, is_single
-from pyqpipe.onnx_input.quantized.writer import Writer
+from pyqpipe.onnx_input.writer import Writer
 from qpipe_dialect.errors import Error
 
 _INT32 = int(ir.DataType.INT32)
@@ -76,11 +76,7 @@ def dynamic_quantize(node: ir.Node) -> None:
     scale = w.op("Where", w.op("Equal", span, _ZERO), _ONE, w.op("Div", span, _TOP))
     zero_point = w.op("Round", w.op("Div", w.op("Neg", low), scale))
     codes = w.op("Add", w.op("Round", w.op("Div", x, scale)), zero_point)
-    results = w.op("QuantizeLinear", codes, _ONE), scale, w.op("QuantizeLinear", zero_point, _ONE)
-    for old, new in zip(node.outputs, results, strict=False):
-        new.name, new.type, new.shape = old.name or new.name, old.type, old.shape
-        old.replace_all_uses_with(new, replace_graph_outputs=True)
-    graphs.erase(node)
+    w.replace(w.op("QuantizeLinear", codes, _ONE), scale, w.op("QuantizeLinear", zero_point, _ONE))
 
 
 def _centred(w: Writer, index: int, trailing: int) -> ir.Value:

@@ -23,8 +23,8 @@ from pyqpipe.onnx_input.quantized.parameters import (
     is_dynamic,
     quantization_of,
 )
-from pyqpipe.onnx_input.quantized.writer import FLOAT, Writer
 from pyqpipe.onnx_input.simplify import simplify
+from pyqpipe.onnx_input.writer import FLOAT, Writer
 from qpipe_dialect.errors import Error
 
 _ARITHMETIC: dict[str, Callable[[ir.Node], None]] = {

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from pyqpipe.onnx_input import graphs, opset
 from pyqpipe.onnx_input.graphs import attribute, operand
-from pyqpipe.onnx_input.quantized.writer import Writer
+from pyqpipe.onnx_input.writer import Writer
 from qpipe_dialect.errors import Error
 from qpipe_dialect.packing import unpack
 
@@ -87,6 +87,9 @@ def _concat(w: Writer, scale: Any, zero_point: Any, *inputs: Any) -> None:
 
 
 def _product(w: Writer, a: Any, b: Any) -> ir.Value:
+    """Worked out here if it can be: `simplify` takes a long list of scales for a weight, and would not copy it."""
+    if (first := graphs.constant(a)) is not None and (second := graphs.constant(b)) is not None:
+        return w.constant(first.astype(np.float32) * second.astype(np.float32))
     return w.op("Mul", w.to_float(a), w.to_float(b))
 
 

@@ -15,7 +15,12 @@ BITS = "pyqpipe.bits"
 
 def result_type(node: ir.Node) -> ir.TensorType:
     """ONNX's own inference would refuse the types that ONNX Runtime's ops allow at older opsets."""
-    source = optional_input(node, 2 if node.op_type == "QuantizeLinear" else 1)
+    x, scale, zero_point = (optional_input(node, index) for index in range(3))
+    if x is None or scale is None or len(node.outputs) != 1:
+        raise ValueError("it needs an operand, a scale and one result")
+    if node.op_type == "DequantizeLinear" and zero_point and zero_point.dtype not in (x.dtype, scale.dtype):
+        raise ValueError("the zero point does not have the type of the codes")
+    source = zero_point if node.op_type == "QuantizeLinear" else scale
     implied = source.dtype if source is not None and source.dtype else ir.DataType.UINT8
     return ir.TensorType(ir.DataType(attribute(node, "output_dtype") or implied))
 

@@ -6,7 +6,7 @@ import onnx_ir as ir
 from pyqpipe.onnx_input import graphs
 from pyqpipe.onnx_input.graphs import attribute, dims, operand, optional_input, producer
 from pyqpipe.onnx_input.quantized.parameters import block_of, is_single
-from pyqpipe.onnx_input.quantized.writer import FLOAT, Operand, Writer
+from pyqpipe.onnx_input.writer import FLOAT, Operand, Writer
 
 INTEGER_OPS = {"MatMulInteger": "MatMul", "ConvInteger": "Conv"}
 
