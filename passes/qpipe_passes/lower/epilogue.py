@@ -1,6 +1,7 @@
 """The elementwise steps that follow a sum: one formula, in one order, for every target."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -27,7 +28,9 @@ def _rounded(x: Expr, reciprocal: Operand, low: Operand, high: Operand) -> Expr:
 
 
 def _steps_from_zero(x: Expr, quantization: Quantization) -> Expr:
-    return _rounded(x, quantization.reciprocal, *(float(end - quantization.zero_point) for end in quantization.limits))
+    ends: list[Any] = [end - quantization.zero_point for end in quantization.limits]  # a kernel's may be computed
+    low, high = (end.astype(np.float32) if isinstance(end, Expr) else float(end) for end in ends)
+    return _rounded(x, quantization.reciprocal, low, high)
 
 
 def quantize(x: Expr, quantization: Quantization) -> Expr:
@@ -81,7 +84,7 @@ def apply(x: Expr, steps: Sequence[Step], extras: Iterable[Expr] = (), row: Mapp
             other = dequantize(next(operands), step.quantization) if step.quantization else next(operands)
             x = x + other if step.kind.startswith("add") else _product(x, other)
         elif step.quantization and step.kind == "round":
-            x = _product(_steps_from_zero(x, step.quantization) - functions.ROUNDER, step.quantization.scale)
+            x = _product(functions.unshifted(_steps_from_zero(x, step.quantization)), step.quantization.scale)
         elif step.quantization:
             x = (quantize if step.kind == "quantize" else dequantize)(x, step.quantization)
         else:

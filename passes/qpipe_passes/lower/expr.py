@@ -114,6 +114,9 @@ class Expr:
     def equals(self, other: "Operand") -> "Expr":
         return self._compare(other, "eq")
 
+    def __neg__(self) -> "Expr":
+        return Expr(arith.negf(self.value), self.dtype, self.lanes)
+
     def __abs__(self) -> "Expr":
         return Expr(math.absf(self.value), self.dtype, self.lanes)
 
@@ -179,6 +182,8 @@ def constant(number: float, dtype: DTypeLike, lanes: int | None = None) -> Expr:
     dtype = np.dtype(dtype)
     if dtype.kind == "f":
         attribute = ir.FloatAttr.get(mlir_type(dtype), float(number))
+    elif dtype.kind == "b":
+        attribute = ir.BoolAttr.get(bool(number))
     else:
         half = 1 << (8 * dtype.itemsize - 1)
         attribute = ir.IntegerAttr.get(mlir_type(dtype), (int(number) + half) % (2 * half) - half)

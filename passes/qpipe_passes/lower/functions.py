@@ -43,11 +43,18 @@ def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     return total
 
 
+def unshifted(shifted: Expr, shift: float = ROUNDER) -> Expr:
+    """`shifted - shift`. Vulkan drivers simplify `(x + c) - c` to `x`, so GPUs subtract the bits instead."""
+    if shifted.lanes:
+        return shifted - shift
+    return (shifted.view(np.int32) - int(np.float32(shift).view(np.int32))).astype(np.float32)
+
+
 def _exp2(x: Expr) -> Expr:
     """For x in -127..128. At those ends it is exactly 0 and infinity."""
     shifted = x + (ROUNDER + 127)
     power = (shifted.view(np.int32) << 23).view(np.float32)
-    return _polynomial(x - (shifted - (ROUNDER + 127)), _exp2_polynomial()) * power
+    return _polynomial(x - unshifted(shifted, ROUNDER + 127), _exp2_polynomial()) * power
 
 
 def exp_of_negative(x: Expr) -> Expr:
@@ -64,7 +71,7 @@ def tanh(x: Expr) -> Expr:
 
 def gelu(x: Expr) -> Expr:
     size = minimum(_GELU_REACH, abs(x))
-    return fma(0.0 - size, _exp2(_polynomial(size, _log_tail_polynomial())), maximum(0.0, x))
+    return fma(-size, _exp2(_polynomial(size, _log_tail_polynomial())), maximum(0.0, x))
 
 
 def gelu_tanh(x: Expr) -> Expr:

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-
 from qpipe_dialect.packing import pack
+
 from qpipe_passes.lower.control import fold, for_
 from qpipe_passes.lower.cpu.decoding import DecodingPanels, Scaling, pack_fields
-from qpipe_passes.lower.cpu.kernel import Buffer
+from qpipe_passes.lower.cpu.memory import Buffer
 from qpipe_passes.lower.expr import Expr, Index, constant, index, vector_of
 from qpipe_passes.lower.tensor import Tensor
 

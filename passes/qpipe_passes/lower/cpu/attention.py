@@ -8,12 +8,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-
 from qpipe_dialect.records import Step
-from qpipe_passes.lower import epilogue
+
 from qpipe_passes.lower.control import fold, for_, in_chunks
 from qpipe_passes.lower.cpu.isa import Isa
-from qpipe_passes.lower.cpu.kernel import Buffer, Kernel, share
+from qpipe_passes.lower.cpu.kernel import Kernel, share
+from qpipe_passes.lower.cpu.memory import Buffer
+from qpipe_passes.lower.cpu.results import finished
 from qpipe_passes.lower.expr import Expr, Index, ceil_div, constant, fma, maximum, minimum, product, ravel, unravel
 from qpipe_passes.lower.functions import exp_of_negative
 
@@ -112,7 +113,7 @@ class AttentionKernel(Kernel):
                 totals = _products(value.count, rows, lambda token: value[token].load(feature, lanes), lanes)
                 for row, total in enumerate(totals):
                     query = minimum(top + row, count - 1)
-                    result[first + query][feature] = epilogue.apply(total * factors[query], self.steps)
+                    result[first + query][feature] = finished(self.isa, total * factors[query], self.steps)
 
             in_chunks(product(value.buffer.shape[3:]), width, tile)
 

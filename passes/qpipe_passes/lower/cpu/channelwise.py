@@ -4,11 +4,12 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-
 from qpipe_dialect.records import Step, Window
+
 from qpipe_passes.lower.control import fold, for_, in_chunks
-from qpipe_passes.lower.cpu.contraction import store_results
-from qpipe_passes.lower.cpu.kernel import Buffer, Kernel, share
+from qpipe_passes.lower.cpu.kernel import Kernel, share
+from qpipe_passes.lower.cpu.memory import Buffer
+from qpipe_passes.lower.cpu.results import store_results
 from qpipe_passes.lower.epilogue import MUL_ROW_SCALES
 from qpipe_passes.lower.expr import Expr, Index, ceil_div, constant, fma, maximum, minimum, product, unravel
 from qpipe_passes.lower.portable.windows import lowest
@@ -82,7 +83,7 @@ class MaxPoolKernel(ChannelwiseKernel):
         return maximum(seen, total)
 
     def finish(self, total: Expr, inputs: list[Buffer], result: Buffer, row: Expr, channel: Index) -> None:
-        store_results(total, (), (), result, row, channel)
+        store_results(self.isa, total, (), (), result, row, channel)
 
 
 def _of_sample(parameters: Buffer, batch: Expr) -> Expr:
@@ -111,6 +112,6 @@ class DepthwiseKernel(ChannelwiseKernel):
     def finish(self, total: Expr, inputs: list[Buffer], result: Buffer, row: Expr, channel: Index) -> None:
         if MUL_ROW_SCALES in self.steps:
             scale = _of_sample(inputs[3], row // product(result.shape[1:-1]))
-            store_results(total, self.steps, inputs[4:], result, row, channel, {MUL_ROW_SCALES: scale})
+            store_results(self.isa, total, self.steps, inputs[4:], result, row, channel, {MUL_ROW_SCALES: scale})
         else:
-            store_results(total, self.steps, inputs[2:], result, row, channel)
+            store_results(self.isa, total, self.steps, inputs[2:], result, row, channel)

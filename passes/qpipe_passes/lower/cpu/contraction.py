@@ -5,35 +5,21 @@ for each block of rows: load it
         for each tile of rows: multiply in registers, then apply the epilogue and store
 """
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-
 from qpipe_dialect.records import Step
+
 from qpipe_passes.lower import epilogue
 from qpipe_passes.lower.contraction import as_type
 from qpipe_passes.lower.control import branch, fold, for_
-from qpipe_passes.lower.cpu.kernel import CACHE_LINE, Buffer, Kernel, on_stack, share
+from qpipe_passes.lower.cpu.kernel import Kernel, share
 from qpipe_passes.lower.cpu.loader import Loader
-from qpipe_passes.lower.cpu.panels import Panels, Totals
+from qpipe_passes.lower.cpu.memory import CACHE_LINE, Buffer, on_stack
+from qpipe_passes.lower.cpu.panels import Panels, Tile, Totals
+from qpipe_passes.lower.cpu.results import store_results
 from qpipe_passes.lower.cpu.tiling import FEW_ROWS
 from qpipe_passes.lower.expr import Expr, Index, ceil_div, constant, maximum, minimum, product, round_up, select
-
-
-def store_results(
-    totals: Expr,
-    steps: Sequence[Step],
-    extras: Sequence[Buffer],
-    result: Buffer,
-    row: Expr,
-    column: Index,
-    of_row: Mapping[Step, Expr] | None = None,
-) -> None:
-    """Applies the epilogue to adjacent channels of one row."""
-    at = row * result.shape[-1] + column
-    operands = [extra.load(column if len(extra.shape) == 1 else at, totals.lanes or 1) for extra in extras]
-    result[at] = epilogue.apply(totals, steps, operands, of_row)
 
 
 @dataclass(frozen=True)
@@ -54,6 +40,7 @@ class ContractionKernel(Kernel):
     zero_point: int
     steps: tuple[Step, ...]
     batched: bool = False
+    in_place: bool = False  # scratch memory holds each row's addresses, not a copy of it
 
     @property
     def block_rows(self) -> int:
@@ -62,14 +49,38 @@ class ContractionKernel(Kernel):
     @property
     def row_bytes(self) -> int:
         """A row in scratch memory, followed by its sum if the epilogue needs that."""
+        if self.in_place:
+            return 8 * self.loader.taps
         return round_up(4 * (self.panels.row_words + (epilogue.ADD_ROW_SUMS in self.steps)), CACHE_LINE)
 
     @property
+    def block_bytes(self) -> int:
+        return round_up(self.block_rows * self.row_bytes, CACHE_LINE)
+
+    @property
     def scratch(self) -> int:
-        return self.block_rows * self.row_bytes + (self.panels.scratch if self.tile_rows > 1 else 0)
+        """The block, and then one tap of padding or a decoded panel."""
+        if self.in_place:
+            return self.block_bytes + 4 * self.loader.channels * self.loader.pads
+        return self.block_bytes + (self.panels.scratch if self.tile_rows > 1 else 0)
 
     def _row(self, scratch: Buffer, row: Index) -> Buffer:
-        return (scratch + row * self.row_bytes).view(self.panels.dot.row_type)
+        return (scratch + row * self.row_bytes).view(np.int64 if self.in_place else self.panels.dot.row_type)
+
+    def _tile(self, scratch: Buffer, first: Expr, count: int) -> Tile:
+        top = scratch + first * self.row_bytes
+        rows = [self._row(top, row) for row in range(count)]
+        if not self.in_place:
+            return Tile(count, 1, lambda _: rows)
+        return Tile(count, self.loader.taps, lambda tap: [Buffer.at(row[tap], self.panels.dot.row_type) for row in rows])
+
+    def _prefetch(self, tensors: list[Buffer], top: Expr, count: Index, column: Expr) -> None:
+        """What a tile's epilogue reads and writes arrives while the tile is multiplied."""
+        with for_(0, count) as row:
+            for tensor in tensors:
+                start = tensor + ((top + row) * tensor.shape[-1] + column)
+                for at in range(0, self.panels.width, CACHE_LINE // tensor.dtype.itemsize):
+                    start.prefetch(at, level=1)
 
     def _store_sum(self, row: Buffer) -> None:
         length, lanes = self.panels.steps * self.panels.dot.depth, 4 * self.isa.lanes
@@ -84,28 +95,35 @@ class ContractionKernel(Kernel):
         run_time, extras = (rest[:2], rest[2:]) if epilogue.MUL_ROW_SCALES in self.steps else ([], rest)
         [result], width = outputs, self.panels.width
         groups, rows = result.shape[:2] if self.batched else (self.loader.groups, product(result.shape[:-1]))
-        panels, decoded = ceil_div(self.columns, width), scratch + self.block_rows * self.row_bytes
+        panels, spare = ceil_div(self.columns, width), scratch + self.block_bytes
         totals = on_stack(self.tile_rows * width, self.panels.dot.sum_type)
+        if self.in_place and self.loader.pads:
+            self.loader.write(spare.view(source.dtype), self.loader.channels, None, self.zero_point)
 
         def parameters_of(row: Expr) -> dict[Step, Expr]:
             steps = zip((epilogue.ADD_ROW_ZERO_POINTS, epilogue.MUL_ROW_SCALES), run_time, strict=False)
             return {step: each[row // product(result.shape[len(each.shape) : -1])] for step, each in steps}
 
         def load(row: Expr, group: Expr, target: Buffer) -> None:
+            if self.in_place:
+                self.loader.point(source, result, row, group, target, spare)
+                return
             padding: Index = self.zero_point
             if run_time:
                 padding = as_type(parameters_of(row)[epilogue.ADD_ROW_ZERO_POINTS], target.dtype)
-            self.loader.load(source, result, row, group, target, self.panels.steps * self.panels.dot.depth, padding)
+            self.loader.copy(source, result, row, group, target, self.panels.steps * self.panels.dot.depth, padding)
             self.panels.arrange(target)
             if epilogue.ADD_ROW_SUMS in self.steps:
                 self._store_sum(target)
 
+        def column_of(group: Expr, panel: Expr) -> Expr:
+            return panel * width + (0 if self.batched else group * self.columns)
+
         def store(sums: Totals, top: Expr, first: Expr, count: Index, group: Expr, panel: Expr) -> None:
             for position, total in enumerate(sums):
                 totals[position * self.isa.lanes] = total
-            column, own_extras = group * self.columns + panel * width, extras
-            if self.batched:
-                column, own_extras = panel * width, [extra + group * self.columns for extra in extras]
+            column = column_of(group, panel)
+            own_extras = [extra + group * self.columns for extra in extras] if self.batched else extras
 
             def finish(lanes: int) -> None:
                 with for_(0, count) as row:
@@ -115,7 +133,7 @@ class ContractionKernel(Kernel):
                             self.panels.row_words
                         ]
                     values = totals.load(row * width, lanes)
-                    store_results(values, self.steps, own_extras, result, top + first + row, column, of_row)
+                    store_results(self.isa, values, self.steps, own_extras, result, top + first + row, column, of_row)
 
             rest = self.columns % width
             branch(not rest or (panels > 1 and panel < panels - 1), lambda: finish(width), lambda: finish(rest))
@@ -137,14 +155,16 @@ class ContractionKernel(Kernel):
 
                 def row_by_row() -> None:
                     with for_(0, count) as row:
-                        store(self.panels.row_sums(weights, number, self._row(scratch, row)), top, row, 1, group, panel)
+                        store(self.panels.row_sums(weights, number, self._tile(scratch, row, 1)), top, row, 1, group, panel)
 
                 def in_tiles() -> None:
-                    self.panels.prepare(weights, number, decoded)
+                    self.panels.prepare(weights, number, spare)
                     with for_(0, ceil_div(count, self.tile_rows)) as tile:
                         first = tile * self.tile_rows
-                        loaded = [self._row(scratch, first + row) for row in range(self.tile_rows)]
-                        sums = self.panels.sums(weights, number, decoded, loaded, tile, self.tiles)
-                        store(sums, top, first, minimum(count - first, self.tile_rows), group, panel)
+                        loaded, height = self._tile(scratch, first, self.tile_rows), minimum(count - first, self.tile_rows)
+                        like_result = [each for each in (result, *extras) if len(each.shape) > 1]
+                        self._prefetch(like_result, top + first, height, column_of(group, panel))
+                        sums = self.panels.sums(weights, number, spare, loaded, tile, self.tiles)
+                        store(sums, top, first, height, group, panel)
 
                 branch(few, row_by_row, in_tiles)

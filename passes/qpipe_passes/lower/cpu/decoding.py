@@ -11,12 +11,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from qpipe_passes.lower.control import fold, for_
-from qpipe_passes.lower.cpu.kernel import CACHE_LINE, Buffer
-from qpipe_passes.lower.cpu.panels import Panels, Totals
+from qpipe_passes.lower.cpu.memory import CACHE_LINE, Buffer
+from qpipe_passes.lower.cpu.panels import AHEAD, Panels, Tile, Totals
 from qpipe_passes.lower.expr import Expr, Index, constant, fma
 
 _CHAINS = 8  # independent sums that keep the multipliers busy
-_AHEAD = 2048  # bytes
 
 
 def run_length(bits: int, container: int) -> int:
@@ -73,7 +72,7 @@ class DecodingPanels(Panels):
         size = self.run * self.width * self.bits // 8
         packed = buffers[0].view(np.uint8) + (panel * self.steps + step) // self.run * size
         for line in range(0, size, CACHE_LINE):
-            packed.prefetch(_AHEAD + line, level=1)
+            packed.prefetch(AHEAD + line, level=1)
         return self.decode(buffers, panel, packed)
 
     def prepare(self, buffers: Sequence[Buffer], panel: Expr, scratch: Buffer) -> None:
@@ -87,11 +86,12 @@ class DecodingPanels(Panels):
                         scratch.view(np.float32)[(step + offset) * self.width + number * self.isa.lanes] = weights
 
     def sums(
-        self, buffers: Sequence[Buffer], panel: Expr, scratch: Buffer, rows: Sequence[Buffer], tile: Expr, tiles: int
+        self, buffers: Sequence[Buffer], panel: Expr, scratch: Buffer, tile: Tile, number: Expr, tiles: int
     ) -> Totals:
-        return self.multiply(scratch.view(np.float32), rows, None, 0)
+        return self.multiply(scratch.view(np.float32), tile, None, 0)
 
-    def row_sums(self, buffers: Sequence[Buffer], panel: Expr, row: Buffer) -> Totals:
+    def row_sums(self, buffers: Sequence[Buffer], panel: Expr, tile: Tile) -> Totals:
+        [row] = tile.rows(0)
         zero, chains = constant(0, np.float32, self.isa.lanes), max(1, _CHAINS // self.vectors)
         stride = self.run * math.gcd(self.block // self.run, max(1, 32 // self.run))
 

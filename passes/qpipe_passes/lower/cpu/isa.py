@@ -76,6 +76,11 @@ class Isa:
     exact_dot: Dot  # for weights on which `dot` would saturate too often
     plain: bool = False  # spell each instruction in plain arithmetic, so that any machine can test the kernels
 
+    @property
+    def packs(self) -> bool:
+        """Whether it has x86's instructions that narrow with saturation."""
+        return self.processor.startswith("x86")
+
     def spelled_out(self) -> "Isa":
         return replace(self, plain=True)
 

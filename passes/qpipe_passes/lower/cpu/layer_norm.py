@@ -4,11 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-
 from qpipe_dialect.records import Quantization
-from qpipe_passes.lower import epilogue
+
 from qpipe_passes.lower.control import fold, for_, in_chunks
-from qpipe_passes.lower.cpu.kernel import Buffer, Kernel, share
+from qpipe_passes.lower.cpu.kernel import Kernel, share
+from qpipe_passes.lower.cpu.memory import Buffer
+from qpipe_passes.lower.cpu.results import quantize
 from qpipe_passes.lower.expr import Expr, Index, constant, fma, product
 
 
@@ -28,7 +29,7 @@ class LayerNormKernel(Kernel):
         return sums.total() / float(length)
 
     def emit(self, inputs: list[Buffer], outputs: list[Buffer], scratch: None) -> None:
-        source, scale, bias = inputs
+        source, scale, bias, *factors = inputs
         length = product(source.shape[-1:])
         with for_(*share(product(source.shape[:-1]))) as number:
             row = source + number * length
@@ -39,6 +40,7 @@ class LayerNormKernel(Kernel):
                 values = fma((row.load(at, lanes) - mean) * factor, scale.load(at, lanes), bias.load(at, lanes))
                 outputs[0][number * length + at] = values
                 if self.quantization:
-                    outputs[1][number * length + at] = epilogue.quantize(values, self.quantization)
+                    scaled = values * factors[0].load(at, lanes) if factors else values
+                    outputs[1][number * length + at] = quantize(self.isa, scaled, self.quantization)
 
             in_chunks(length, 4 * self.isa.lanes, write)

@@ -1,14 +1,14 @@
 """Chooses the panels for a weight, and packs it into them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-
 from qpipe_dialect import weight_ops
 from qpipe_dialect.attributes import read
 from qpipe_dialect.tensors import dtype_of, static_shape
+
 from qpipe_passes.graph import producer
 from qpipe_passes.lower.contraction import Matrix
 from qpipe_passes.lower.cpu import tiling
@@ -17,7 +17,7 @@ from qpipe_passes.lower.cpu.decoding import run_length
 from qpipe_passes.lower.cpu.isa import FLOAT, Dot, Isa
 from qpipe_passes.lower.cpu.panels import Panels, PanelsWithExtras, risky_pairs, saturates_often
 from qpipe_passes.lower.cpu.table_panels import ByteTablePanels, WordTablePanels
-from qpipe_passes.lower.expr import ceil_div, round_up
+from qpipe_passes.lower.expr import Index, ceil_div, round_up
 from qpipe_passes.program import Program
 
 
@@ -32,12 +32,14 @@ def plain_panels(isa: Isa, dot: Dot, columns: int, depth: int) -> Panels:
     return Panels(isa, dot, tiling.panel_vectors(isa, columns), ceil_div(depth, dot.depth))
 
 
-def pack_dense(isa: Isa, weights: np.ndarray) -> Packed:
-    """From floats or int8, as [group, column, depth]."""
+def pack_dense(isa: Isa, weights: np.ndarray, rows: Index | None = None) -> Packed:
+    """From floats or int8, as [group, column, depth]. Give the `rows` only if no other op reads the weights."""
     dot = FLOAT if weights.dtype.kind == "f" else isa.dot
     if dot.saturates and saturates_often(weights, isa):
         dot = isa.exact_dot
     panels = plain_panels(isa, dot, *weights.shape[1:])
+    if rows is not None:
+        panels = replace(panels, vectors=tiling.fitted_vectors(isa, dot, weights.shape[1], rows))
     if dot.saturates and risky_pairs(weights).any():
         panels = PanelsWithExtras(isa, dot, panels.vectors, panels.steps)
         return Packed(panels, [*panels.split(panels.pack(weights))])

@@ -1,6 +1,6 @@
 """Weights packed into panels of columns, and the loop that multiplies a tile of rows by one panel."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,13 +8,24 @@ import numpy as np
 
 from qpipe_passes.lower.control import fold
 from qpipe_passes.lower.cpu.isa import Dot, Isa
-from qpipe_passes.lower.cpu.kernel import CACHE_LINE, Buffer
+from qpipe_passes.lower.cpu.memory import CACHE_LINE, Buffer
 from qpipe_passes.lower.expr import INDEX, Expr, Index, ceil_div, constant, index, select, vector_of
 from qpipe_passes.lower.tensor import Tensor
 
 Totals = list[Expr]  # row by row, one for each vector of the panel
 
+AHEAD = 2048  # bytes between a prefetch and its use, in weights that are read only once
+_LONG_LOOP = 16  # dot products that make a loop's own cost small
 _MOST_EXTRAS = 0.2  # extra steps for each ordinary one, beyond which 16-bit weights are faster
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The depth lies in `taps` equal runs. `rows` gives the start of one of them in each row."""
+
+    height: int
+    taps: int
+    rows: Callable[[Index], list[Buffer]]
 
 
 @dataclass(frozen=True)
@@ -63,41 +74,50 @@ class Panels:
         """Runs once before a block of rows meets a panel."""
 
     def row_vector(self, row: Buffer, step: Index) -> Expr:
-        return row.view(np.int32).load(step, 1).broadcast(self.isa.lanes).view(self.dot.row_type)
+        word = row if self.dot.depth == 1 else row.view(np.int32)
+        return word[step].broadcast(self.isa.lanes).view(self.dot.row_type)
 
-    def multiply(self, weights: Buffer, rows: Sequence[Buffer], ahead: Buffer | None, pace: int) -> Totals:
+    def multiply(self, weights: Buffer, tile: Tile, ahead: Buffer | None, pace: int) -> Totals:
         """While it works, it prefetches `pace` bytes for each step, starting at `ahead`."""
-        count = self.isa.lanes * self.dot.depth
-        unroll = next(factor for factor in (4, 2, 1) if self.steps % factor == 0)
+        count, steps, sums = self.isa.lanes * self.dot.depth, self.steps // tile.taps, tile.height * self.vectors
+        unroll = next(factor for factor in (4, 2, 1) if steps % factor == 0 and (factor - 1) * sums < _LONG_LOOP)
 
-        def advance(first: Expr, totals: Totals) -> Totals:
-            if ahead is not None:
-                for line in range(ceil_div(unroll * pace, CACHE_LINE)):
-                    ahead.prefetch(first * pace + line * CACHE_LINE)
-            for step in (first + offset for offset in range(unroll)):
-                starts = ((step * self.vectors + vector) * count for vector in range(self.vectors))
-                vectors = [weights.load(start, count).astype(self.dot.weight_type) for start in starts]
-                earlier, totals = iter(totals), []
-                for row in rows:
-                    x = self.row_vector(row, step)
-                    totals += [self.dot.multiply(self.isa, next(earlier), x, vector) for vector in vectors]
-            return totals
+        def add_tap(tap: Expr, totals: Totals) -> Totals:
+            rows = tile.rows(tap)
 
-        zeros = [constant(0, self.dot.sum_type, self.isa.lanes)] * (len(rows) * self.vectors)
-        return fold(0, self.steps, unroll, zeros, advance)
+            def advance(first: Expr, totals: Totals) -> Totals:
+                done = tap * steps + first
+                if ahead is not None:
+                    for line in range(0, unroll * pace, CACHE_LINE):
+                        ahead.prefetch(done * pace + line)
+                own = weights + done * (self.vectors * count)
+                for step in range(unroll):
+                    starts = ((step * self.vectors + vector) * count for vector in range(self.vectors))
+                    vectors = [own.load(start, count).astype(self.dot.weight_type) for start in starts]
+                    earlier, totals, at = iter(totals), [], (first + step).astype(np.int64)
+                    for row in rows:
+                        x = self.row_vector(row, at)
+                        totals += [self.dot.multiply(self.isa, next(earlier), x, vector) for vector in vectors]
+                return totals
+
+            return fold(0, steps, unroll, totals, advance)
+
+        zeros = [constant(0, self.dot.sum_type, self.isa.lanes)] * sums
+        return add_tap(index(0), zeros) if tile.taps == 1 else fold(0, tile.taps, 1, zeros, add_tap)
 
     def sums(
-        self, buffers: Sequence[Buffer], panel: Expr, scratch: Buffer, rows: Sequence[Buffer], tile: Expr, tiles: int
+        self, buffers: Sequence[Buffer], panel: Expr, scratch: Buffer, tile: Tile, number: Expr, tiles: int
     ) -> Totals:
         """Of one tile of rows, out of `tiles`. Between them, the tiles prefetch the next panel."""
         size = self.steps * self.width * self.dot.depth
         weights = buffers[0] + panel * size
         pace = ceil_div(self.width * self.dot.depth * weights.dtype.itemsize, tiles)
-        return self.multiply(weights, rows, (weights + size).view(np.int8) + tile * (pace * self.steps), pace)
+        ahead = size * weights.dtype.itemsize if tiles > 1 else AHEAD
+        return self.multiply(weights, tile, weights.view(np.int8) + (number * (pace * self.steps) + ahead), pace)
 
-    def row_sums(self, buffers: Sequence[Buffer], panel: Expr, row: Buffer) -> Totals:
+    def row_sums(self, buffers: Sequence[Buffer], panel: Expr, tile: Tile) -> Totals:
         """Of a single row, with no `prepare` before it."""
-        return self.sums(buffers, panel, row, [row], index(0), 1)
+        return self.sums(buffers, panel, buffers[0], tile, index(0), 1)
 
 
 def risky_pairs(weights: np.ndarray) -> np.ndarray:
@@ -128,9 +148,9 @@ class PanelsWithExtras(Panels):
         return packed, np.concatenate([starts, entries]).astype(np.uint32)
 
     def sums(
-        self, buffers: Sequence[Buffer], panel: Expr, scratch: Buffer, rows: Sequence[Buffer], tile: Expr, tiles: int
+        self, buffers: Sequence[Buffer], panel: Expr, scratch: Buffer, tile: Tile, number: Expr, tiles: int
     ) -> Totals:
-        totals, entries = super().sums(buffers, panel, scratch, rows, tile, tiles), buffers[1]
+        totals, entries, rows = super().sums(buffers, panel, scratch, tile, number, tiles), buffers[1], tile.rows(0)
 
         def extra(at: Expr, column: Totals) -> Totals:
             entry, positions = entries + at, vector_of(np.arange(4 * self.isa.lanes, dtype=np.int8))

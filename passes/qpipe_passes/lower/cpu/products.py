@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from torch_mlir import ir
-
 from qpipe_dialect import ops
 from qpipe_dialect.attributes import read
 from qpipe_dialect.records import Step, Window
 from qpipe_dialect.tensors import dtype_of, shape_of
+from torch_mlir import ir
+
 from qpipe_passes.graph import is_constant, kind, producer, users
 from qpipe_passes.lower import matrices
 from qpipe_passes.lower.contraction import Contraction, IntegerWeights, Matrix, as_type, check_sizes, zero_point_as
@@ -30,12 +30,15 @@ from qpipe_passes.lower.state import Lowering
 from qpipe_passes.lower.tensor import Tensor, elementwise, generate, summed
 from qpipe_passes.op_table import weight_axes
 
+_SHORTEST_RUN = 8  # steps
+_MOST_TAPS = 128
 
-def _tiles(panels: Panels, rows: Index, weight_bytes: int) -> tuple[int, int]:
+
+def _tiles(panels: Panels, rows: Index, weight_bytes: int, taps: int = 1) -> tuple[int, int]:
     decodes = isinstance(panels, DecodingPanels)
     few = decodes and isinstance(rows, int) and rows <= tiling.FEW_ROWS
     height = 1 if few else tiling.tile_rows(panels.isa, panels.dot, panels.vectors, rows)
-    return height, tiling.block_tiles(rows, height, 4 * panels.steps, weight_bytes, decodes)
+    return height, tiling.block_tiles(panels.isa, rows, height, 4 * panels.steps // taps, weight_bytes, decodes)
 
 
 def _packed_at_run_time(panels: Panels, sizes: tuple[Index, int, int], element: matrices.Element) -> Tensor:
@@ -50,6 +53,16 @@ def _packed_at_run_time(panels: Panels, sizes: tuple[Index, int, int], element: 
     return generate(shape, np.float32 if panels.dot == FLOAT else np.int8, packed)
 
 
+def _reads_in_place(contraction: Contraction, loader: Loader, panels: Panels) -> bool:
+    """Whether the input already is what the dot product takes, in runs that are worth a loop each."""
+    if isinstance(panels, DecodingPanels) or contraction.source.dtype != panels.dot.row_type:
+        return False
+    if loader.channels % panels.dot.depth or (loader.pads and contraction.run_time):
+        return False
+    long_runs = panels.steps >= _SHORTEST_RUN * loader.taps and loader.taps <= _MOST_TAPS
+    return loader.taps == 1 or (long_runs and type(panels) is Panels)
+
+
 def _general(
     lowering: Lowering,
     contraction: Contraction,
@@ -60,11 +73,12 @@ def _general(
 ) -> list[Tensor]:
     isa, rows = panels.isa, product(contraction.shape[:-1])
     loader = Loader(contraction.window, contraction.groups, contraction.depth, 4 * isa.lanes)
-    tiles, zero_point = (
-        _tiles(panels, rows, sum(product(each.shape) * each.dtype.itemsize for each in weights)),
-        contraction.zero_point(panels.dot.row_type),
-    )
-    kernel = ContractionKernel(isa, loader, panels, len(weights), contraction.columns, *tiles, zero_point, steps)
+    in_place = ADD_ROW_SUMS not in steps and _reads_in_place(contraction, loader, panels)
+    weight_bytes = sum(product(each.shape) * each.dtype.itemsize for each in weights)
+    tiles = _tiles(panels, rows, weight_bytes, loader.taps if in_place else 1)
+    padding = contraction.zero_point(panels.dot.row_type) if loader.pads else 0
+    parts = loader, panels, len(weights), contraction.columns, *tiles, padding, steps
+    kernel = ContractionKernel(isa, *parts, in_place=in_place)
     inputs = [contraction.source, *weights, *contraction.run_time, *extras]
     work = (rows + 4) * contraction.groups * contraction.columns * contraction.depth
     return kernel.launch(lowering, inputs, [(contraction.shape, contraction.dtype)], work=work, scratch=kernel.scratch)
@@ -93,7 +107,8 @@ def _pack(lowering: Lowering, isa: Isa, contraction: Contraction, integers: Inte
     if integers is None:
         packed = pack_floats(lowering.program, isa, contraction)
     elif matrices.is_stored_plainly(contraction):
-        packed = pack_dense(isa, integers.codes)
+        alone = len(users(contraction.op.weight)) == 1
+        packed = pack_dense(isa, integers.codes, product(contraction.shape[:-1]) if alone else None)
     else:
         return "integer sums take whole bytes"
     if isinstance(packed, Packed) and _gathers(contraction.op.weight) and not _serves_gathers(contraction.op, packed):

@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 
 import numpy as np
-
 from qpipe_dialect.records import Step
+
 from qpipe_passes.lower import epilogue
 from qpipe_passes.lower.control import fold, for_, in_chunks
-from qpipe_passes.lower.cpu.contraction import store_results
-from qpipe_passes.lower.cpu.kernel import Buffer, Kernel, share
+from qpipe_passes.lower.cpu.kernel import Kernel, share
+from qpipe_passes.lower.cpu.memory import Buffer
+from qpipe_passes.lower.cpu.results import store_results
 from qpipe_passes.lower.expr import Expr, Index, constant, maximum, minimum, product
 
 
@@ -23,7 +24,7 @@ class ElementwiseKernel(Kernel):
         with for_(*share(product(source.shape[:-1]))) as row:
 
             def run(at: Index, lanes: int) -> None:
-                store_results(source.load(row * length + at, lanes), self.steps, inputs[1:], outputs[0], row, at)
+                store_results(self.isa, source.load(row * length + at, lanes), self.steps, inputs[1:], outputs[0], row, at)
 
             in_chunks(length, 4 * self.isa.lanes, run)
 

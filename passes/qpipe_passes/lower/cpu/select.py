@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-
 from qpipe_dialect import ops
 from qpipe_dialect.attributes import read
 from qpipe_dialect.tensors import dtype_of, shape_of
+
 from qpipe_passes.graph import kind
 from qpipe_passes.lower.contraction import check_sizes, windowed_shape
 from qpipe_passes.lower.cpu import products

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from qpipe_passes.lower.cpu.decoding import DecodingPanels, field_at, pack_fields, run_length
-from qpipe_passes.lower.cpu.kernel import Buffer
+from qpipe_passes.lower.cpu.memory import Buffer
 from qpipe_passes.lower.expr import INDEX, Expr, from_lanes, intrinsic, select
 
 _PIECE = 16  # entries that one instruction looks up
