@@ -16,10 +16,13 @@ from qpipe_dialect.context import ir_context
 from qpipe_dialect.errors import Error
 from qpipe_dialect.tensors import dtype_of, is_tensor
 from qpipe_passes import pipeline
-from qpipe_passes.graph import NAMES, kind, node_name
+from qpipe_passes.graph import NAMES, is_constant, kind, node_name
+from qpipe_passes.lower.cuda.architectures import ARCHITECTURES
+from qpipe_passes.lower.cuda.float16 import FuseFloat16
 from qpipe_passes.lower.iree_ops import PARAMETER_SCOPE
 from qpipe_passes.lower.lower import PORTABLE, Lower
 from qpipe_passes.lower.portable.averages import LowerAverages
+from qpipe_passes.lower.portable.narrow import NarrowCasts
 from qpipe_passes.program import PARAMETERS, Program
 
 _FLAGS = (
@@ -34,11 +37,16 @@ _FLAGS = (
 _WRONG_ON_GPUS = {"AveragePool", "Conv", "ConvTranspose", "LpPool", "MaxPool"}  # where the fuse stage leaves one
 
 
+@ir_context()
+def _is_wide(program: Program) -> bool:
+    """Whether any tensor that is not a constant has 64 bits."""
+    values = (*program.body.arguments, *(result for op in program.all_ops() for result in op.results))
+    return any(is_tensor(value) and dtype_of(value).itemsize == 8 and not is_constant(value) for value in values)
+
+
 def target_for(model: Model, name: str | Target) -> Target:
     """With no Vulkan device at hand, the model's types decide the variant."""
-    with ir_context():
-        results = (result for op in model.program.all_ops() for result in op.results if is_tensor(result))
-        return find_target(name, float64=name == "vulkan" and any(dtype_of(each) == "float64" for each in results))
+    return find_target(name, wide=str(name).lower() == "vulkan" and _is_wide(model.program))
 
 
 def compile(model: Source, target: str | Target = "cpu") -> Compiled:
@@ -93,9 +101,13 @@ def _notice_risks(program: Program, target: Target) -> None:
 
 
 def _lowered(fused: Program, target: Target, plain: bool) -> Program:
-    signature, program = header.signature_of(fused), pipeline.run(fused, "layout")
+    halves = [FuseFloat16()] if target.isa in ARCHITECTURES else []
+    signature, program = header.signature_of(fused), pipeline.run(fused, ["layout", *halves])
     if target.api != "cpu":
         program = pipeline.run(program, LowerAverages())
+    if not target.wide and _is_wide(program):
+        program = pipeline.run(program, NarrowCasts())
+        program.notices.append(f"{target.name} computes 64-bit integers in 32 bits. vulkan:generic64 has all 64")
     _notice_risks(program, target)
     faster = "+".join(each.isa for each in reversed(target.faster))
     program = pipeline.run(program, Lower(target.isa, plain, "+".join(target.features), faster, target.subgroup))

@@ -39,6 +39,9 @@ def check_names(names: Collection[str], specs: Sequence[TensorSpec]) -> None:
 
 def as_array(value: Any, name: str) -> np.ndarray:
     try:
+        if hasattr(value, "detach"):  # a PyTorch tensor, which may track gradients, lie on a GPU, or be bfloat16
+            value = value.detach().cpu()
+            value = value.float() if str(value.dtype) == "torch.bfloat16" else value
         return np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
         raise Error(f"{name!r} cannot be read as an array ({error}). Give a rectangular NumPy array.") from error

@@ -29,7 +29,7 @@ def modules(compiled: Compiled) -> list[bytes]:
 
 def assemble(compiled: Compiled) -> str:
     """Says what was checked. It is an error if ptxas rejects the code."""
-    ptxas, architecture, texts = find_ptxas(), find_target(compiled.target).variant, modules(compiled)
+    ptxas, architecture, texts = find_ptxas(), find_target(compiled.target).architecture, modules(compiled)
     if not ptxas:
         return f"its PTX was not assembled; for that, {INSTALL}"
     if not texts:

@@ -29,7 +29,7 @@ def _gpu_place(target: Target) -> Place:
     at_hand = find_target(target.api)
     if target.subgroup not in (0, at_hand.subgroup):
         return Place(obstacle=f"it is for other devices than {name}")
-    if target.api == "cuda" and int(target.variant[3:]) > int(at_hand.variant[3:]):
+    if target.api == "cuda" and int(target.architecture[3:]) > int(at_hand.architecture[3:]):
         return Place(obstacle=f"it is for a later GPU than {name}")
     return Place(f"{name}, in software" if hardware.is_software(name) else name)
 

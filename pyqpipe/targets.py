@@ -17,6 +17,7 @@ class Target:
     machine: str = ""  # the processor's architecture; none for a GPU
     faster: tuple["Target", ...] = ()  # further variants in the same file, best first
     subgroup: int = 0  # the width that a GPU's subgroups must have, if the code uses them
+    wide: bool = True  # whether it has 64-bit arithmetic
 
     @property
     def api(self) -> str:
@@ -25,6 +26,11 @@ class Target:
     @property
     def variant(self) -> str:
         return self.name.partition(":")[2]
+
+    @property
+    def architecture(self) -> str:
+        """Of a CUDA target, such as "sm_80"."""
+        return self.variant.removesuffix("-portable")
 
 
 def _cpu(
@@ -71,7 +77,7 @@ def _vulkan(name: str, subgroup: int = 0, *, wide: bool, threads: int) -> Target
     gpu = f'#iree_gpu.target<arch = "{name}", features = "spirv:v1.6,cap:Shader", wgp = <{processor}>>'
     executable = f'#hal.executable.target<"vulkan-spirv", "vulkan-spirv-fb", {{iree_codegen.target_info = {gpu}}}>'
     flag = f'--iree-hal-target-device=#hal.device.target<"vulkan", [{executable}]>'
-    return Target(f"vulkan:{name}", (flag,), subgroup=subgroup)
+    return Target(f"vulkan:{name}", (flag,), subgroup=subgroup, wide=wide)
 
 
 _GENERIC = _vulkan("generic", wide=False, threads=256)
@@ -82,7 +88,7 @@ _LLVMPIPE = _vulkan("llvmpipe", 8, wide=True, threads=512)
 _IREE_CUDA = (75, 80, 86, 87, 89, 120, 121)  # the architectures that IREE describes
 
 
-def _cuda(architecture: int) -> Target:
+def _cuda(architecture: int, portable: bool = False) -> Target:
     """PTX runs on every later architecture, so one that IREE lacks takes an earlier one's."""
     if architecture < _IREE_CUDA[0]:
         raise Error(f"CUDA's sm_{architecture} is too old. The first that pyqpipe compiles for is cuda:sm_75.")
@@ -92,7 +98,9 @@ def _cuda(architecture: int) -> Target:
         f"--iree-cuda-target=sm_{base}",
         "--iree-codegen-llvmgpu-use-reduction-vector-distribution=false",  # it has given wrong sums on real GPUs
     )
-    return Target(f"cuda:sm_{architecture}", flags)
+    if portable:
+        return Target(f"cuda:sm_{architecture}-portable", flags)
+    return Target(f"cuda:sm_{architecture}", flags, f"sm_{min(base, 80)}")
 
 
 NAMED = (*_X86, *_ARM, _GENERIC, _GENERIC_64, _NVIDIA, _LLVMPIPE)
@@ -110,13 +118,13 @@ def _host() -> Target:
     return next((target for target in levels if not missing_features(target)), levels[-1])
 
 
-def _vulkan_at_hand(float64: bool) -> Target:
+def _vulkan_at_hand(wide: bool) -> Target:
     device = hardware.gpu_name("vulkan") or ""
     if "NVIDIA" in device:
         return _NVIDIA
     if device.startswith("llvmpipe") and "256 bits" in device:
         return _LLVMPIPE
-    return _GENERIC_64 if float64 else _GENERIC
+    return _GENERIC_64 if wide else _GENERIC
 
 
 def _combined(names: list[str]) -> Target:
@@ -128,8 +136,8 @@ def _combined(names: list[str]) -> Target:
     return replace(base, name="cpu:" + "+".join(target.variant for target in chosen[::-1]), faster=tuple(faster))
 
 
-def find_target(name: "str | Target", *, float64: bool = False) -> Target:
-    """`cpu`, `vulkan` and `cuda` stand for what this machine has. `float64` says that the model computes in it."""
+def find_target(name: "str | Target", *, wide: bool = False) -> Target:
+    """`cpu`, `vulkan` and `cuda` stand for what this machine has. `wide` says that the model has 64-bit types."""
     if isinstance(name, Target):
         return name
     wanted, named = str(name).lower(), {target.name: target for target in NAMED}
@@ -142,10 +150,10 @@ def find_target(name: "str | Target", *, float64: bool = False) -> Target:
     if wanted.startswith("cpu:") and "+" in wanted:
         return _combined([part.removeprefix("cpu:") for part in wanted.split("+")])
     if wanted == "vulkan":
-        return _vulkan_at_hand(float64)
-    if wanted == "cuda":
-        return _cuda(hardware.cuda_architecture() or _IREE_CUDA[0])
-    if found := re.fullmatch(r"cuda:sm_?([0-9]{2,3})", wanted):
-        return _cuda(int(found[1]))
-    hint = suggest(wanted, ["cpu", "vulkan", "cuda", "cuda:sm_80", "cpu:portable", *named])
+        return _vulkan_at_hand(wide)
+    if wanted in ("cuda", "cuda:portable"):
+        return _cuda(hardware.cuda_architecture() or _IREE_CUDA[0], wanted != "cuda")
+    if found := re.fullmatch(r"cuda:sm_?([0-9]{2,3})(-portable)?", wanted):
+        return _cuda(int(found[1]), bool(found[2]))
+    hint = suggest(wanted, ["cpu", "vulkan", "cuda", "cuda:sm_80", "cuda:portable", "cpu:portable", *named])
     raise Error(f"There is no target {name!r}. {hint} `pyqpipe targets` lists them all.")
