@@ -1,0 +1,163 @@
+"""What a thread can do: reach memory, and work with the rest of its warp and its block."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+from torch_mlir import ir
+from torch_mlir.dialects import llvm, memref, nvvm, vector
+
+from qpipe_passes.lower import control, iree_ops
+from qpipe_passes.lower.cuda.architectures import BAND, WARP, Mma
+from qpipe_passes.lower.expr import INDEX, Expr, Index, constant, from_lanes, index, mlir_type
+
+THREADS = 128  # in every block
+WIDEST = 16  # bytes in one access
+
+Registers = list[Expr]
+
+_PTX_TYPES = {"int8": "s8", "uint8": "u8", "float16": "f16", "float32": "tf32"}
+
+
+def int32(value: Index) -> Expr:
+    """Kernels count in 32 bits, since a GPU takes several instructions for each step in 64."""
+    return value.astype(np.int32) if isinstance(value, Expr) else constant(value, np.int32)
+
+
+def _wide(offset: Index) -> Index:
+    return offset.astype(np.uint32).astype(INDEX) if isinstance(offset, Expr) else offset
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """Memory, addressed by flat offsets in elements. Each access lies at a multiple of its own size."""
+
+    block: "Block"
+    memory: Any  # a memref of bytes
+    dtype: np.dtype[Any]
+    size: Index  # of the whole, in bytes
+    shape: tuple[Index, ...] = ()
+    alignment: int = WIDEST  # of the whole
+    start: Index = 0  # in bytes
+
+    def __add__(self, offset: Index) -> "Buffer":
+        return replace(self, start=_wide(offset) * self.dtype.itemsize + self.start)
+
+    def view(self, dtype: DTypeLike) -> "Buffer":
+        return replace(self, dtype=np.dtype(dtype))
+
+    def read(self, size: int) -> Expr:
+        """The first `size` bytes."""
+        alignment = math.gcd(size, self.alignment)
+        at = self.block.address(self, size, alignment)
+        return Expr(vector.load(mlir_type(np.int8, size), self.memory, at, alignment=alignment), np.dtype("i1"), size)
+
+    def write(self, values: Expr) -> None:
+        size = (values.lanes or 1) * values.dtype.itemsize
+        alignment = math.gcd(size, self.alignment)
+        at = self.block.address(self, size, alignment)
+        vector.store(values.broadcast(values.lanes or 1).view(np.int8).value, self.memory, at, alignment=alignment)
+
+    def load(self, offset: Index, count: int) -> Registers:
+        loaded = (self + offset).read(count * self.dtype.itemsize).view(self.dtype)
+        return [loaded.lane(lane) for lane in range(count)]
+
+    def store(self, offset: Index, values: Sequence[Expr]) -> None:
+        (self + offset).write(from_lanes(values))
+
+    def __getitem__(self, offset: Index) -> Expr:
+        return self.load(offset, 1)[0]
+
+    def __setitem__(self, offset: Index, value: Expr) -> None:
+        self.store(offset, [value])
+
+
+class Block:
+    """A block of threads on a GPU. All of them must reach each barrier, and a whole warp each `mma` and `exchange`."""
+
+    def __init__(self) -> None:
+        self.number = int32(iree_ops.workgroup("id"))
+        self.thread = Expr(nvvm.read_ptx_sreg_tid_x(), np.dtype(np.int32))
+
+    @property
+    def lane(self) -> Expr:
+        return self.thread % WARP
+
+    @property
+    def warp(self) -> Expr:
+        return self.thread // WARP
+
+    def address(self, buffer: Buffer, size: int, alignment: int) -> list[ir.Value]:
+        return [index(buffer.start).value]
+
+    def shared(self, size: int) -> Buffer:
+        space = ir.Attribute.parse("#gpu.address_space<workgroup>")
+        kind = ir.MemRefType.get([size], mlir_type(np.int8), memory_space=space)
+        return Buffer(self, memref.alloc(kind, [], [], alignment=WIDEST), np.dtype(np.int8), size)
+
+    def barrier(self) -> None:
+        nvvm.barrier()
+
+    def fold(self, count: Index, initial: Registers, body: Callable[[Expr, Registers], Registers]) -> Registers:
+        """A loop that all threads run alike, so that they can work together inside it."""
+        turns = count.astype(INDEX) if isinstance(count, Expr) else count
+        return control.fold(0, turns, 1, initial, lambda turn, values: body(int32(turn), values))
+
+    def copy(self, source: Buffer, target: Buffer, size: int) -> None:
+        """Starts a copy of 4, 8 or 16 bytes to shared memory."""
+        (start,), (end,) = self.address(source, size, size), self.address(target, size, size)
+        iree_ops.create(
+            "nvgpu.device_async_copy",
+            [target.memory, end, source.memory, start],
+            [ir.Type.parse("!nvgpu.device.async.token")],
+            dstElements=ir.IntegerAttr.get(mlir_type(INDEX), size),
+            operandSegmentSizes=ir.DenseI32ArrayAttr.get([1, 1, 1, 1, 0]),
+            **({"bypassL1": ir.UnitAttr.get()} if size == WIDEST else {}),
+        )
+
+    def commit(self) -> None:
+        """Makes a group of the copies that this thread has started since the last group."""
+        nvvm.cp_async_commit_group()
+
+    def wait(self, pending: int) -> None:
+        """Waits for all of this thread's groups but the latest `pending`."""
+        nvvm.cp_async_wait_group(pending)
+
+    def exchange(self, values: Registers, distance: int) -> Registers:
+        """The floats of the lane whose number differs from this one's by the bits of `distance`."""
+        everyone, mask, last = (int32(number).value for number in (-1, distance, WARP - 1))
+        name = "llvm.nvvm.shfl.sync.bfly.f32"  # IREE cannot read nvvm.shfl.sync as these bindings print it
+        shuffled = (
+            llvm.call_intrinsic(each.value.type, name, [everyone, each.value, mask, last], [], []) for each in values
+        )
+        return [Expr(value, each.dtype) for value, each in zip(shuffled, values, strict=True)]
+
+    def mma(
+        self, mma: Mma, rows: Sequence[Registers], columns: Sequence[Registers], sums: Sequence[Registers]
+    ) -> list[Registers]:
+        """One instruction for each fragment of rows with each fragment of columns. The sums run row by row."""
+        pairs = ((row, column) for row in rows for column in columns)
+        return [_mma(mma, *pair, each) for pair, each in zip(pairs, sums, strict=True)]
+
+
+def _mma(mma: Mma, row: Registers, column: Registers, sums: Registers) -> Registers:
+    def operands(words: Registers) -> list[ir.Value]:
+        return [(word.broadcast(1).view(np.float16) if mma.row_type == "float16" else word).value for word in words]
+
+    kind = mlir_type(mma.sum_type)
+    result = nvvm.mma_sync(
+        llvm.StructType.get_literal([kind] * len(sums)),
+        ir.Attribute.parse(f"#nvvm.shape<m = {BAND * mma.bands}, n = {BAND}, k = {mma.depth}>"),
+        nvvm.MMALayout.row,
+        nvvm.MMALayout.col,
+        operands(row),
+        operands(column),
+        [each.value for each in sums],
+        int_overflow_behavior=nvvm.MMAIntOverflow.wrapped if mma.is_integer else None,
+        multiplicand_a_ptx_type=nvvm.MMATypes[_PTX_TYPES[mma.row_type]],
+        multiplicand_b_ptx_type=nvvm.MMATypes[_PTX_TYPES[mma.column_type]],
+    )
+    return [Expr(llvm.extractvalue(kind, result, [at]), np.dtype(mma.sum_type)) for at in range(len(sums))]

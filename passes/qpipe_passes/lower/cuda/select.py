@@ -1,0 +1,180 @@
+"""Picks and launches the kernel for each op."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from qpipe_dialect import ops
+from qpipe_dialect.attributes import read
+from qpipe_dialect.records import Step, Window
+from qpipe_dialect.tensors import dtype_of, shape_of
+from qpipe_dialect.weight_ops import Cast
+from qpipe_passes import graph
+from qpipe_passes.graph import kind, producer, users
+from qpipe_passes.lower import matrices
+from qpipe_passes.lower.contraction import Contraction, IntegerWeights, Matrix, check_sizes
+from qpipe_passes.lower.cuda import attention, layer_norm, tiling
+from qpipe_passes.lower.cuda.architectures import BAND, Architecture
+from qpipe_passes.lower.cuda.contraction import ContractionKernel
+from qpipe_passes.lower.cuda.depthwise import DepthwiseKernel
+from qpipe_passes.lower.cuda.float16 import after_narrowing, before_widening
+from qpipe_passes.lower.cuda.kernel import MOST_ELEMENTS, Kernel, Layout
+from qpipe_passes.lower.cuda.loader import Loader
+from qpipe_passes.lower.cuda.packing import Packed, pack_dense, pack_floats
+from qpipe_passes.lower.cuda.weights import Dense
+from qpipe_passes.lower.expr import Expr, minimum, product, select
+from qpipe_passes.lower.state import Lowering
+from qpipe_passes.lower.tensor import Tensor, elementwise, generate
+
+_FLOAT32 = np.dtype(np.float32)
+
+
+def _is_depthwise(op: Any) -> bool:
+    return isinstance(op, ops.Conv) and Matrix(op).columns == 1 and shape_of(op.weight)[1] == 1
+
+
+def _source(op: Any) -> Any:
+    """Two float16 operands are multiplied as they are."""
+    return before_widening(op.input) if isinstance(producer(op.weight), Cast) else op.input
+
+
+def _is_shared(op: Any) -> bool:
+    """Whether another op needs the stored weight too, so that a packed copy would be a second one."""
+    weight = producer(op.weight)
+    stored = weight.input if isinstance(weight, Cast) else op.weight
+    return any(kind(user) in ("Gather", "qpipe.gather") for value in {stored, op.weight} for user in users(value))
+
+
+def _launch(
+    lowering: Lowering, kernel: Kernel, contraction: Contraction, weights: list[Tensor], extras: tuple[Tensor, ...]
+) -> list[Tensor]:
+    result = after_narrowing(contraction.op.output)
+    inputs = [contraction.source, *weights, *contraction.run_time, *extras]
+    [tensor] = kernel.launch(lowering, inputs, [Layout.of_result(result, contraction.shape)])
+    if result == contraction.op.output:
+        return [tensor]
+    graph.replace(result, tensor.to_graph(result))
+    return [elementwise([tensor], np.float32, lambda half: half.astype(np.float32))]  # only the dead cast reads it
+
+
+def _depthwise(lowering: Lowering, isa: Architecture, contraction: Contraction, window: Window) -> list[Tensor]:
+    steps, extras = contraction.steps, contraction.extras
+    if contraction.op.is_integer:
+        integers = IntegerWeights.of(lowering, contraction)
+        weights = (integers.codes + integers.shifts[..., None]).astype(np.int16 if integers.shifts.any() else np.int8)
+        steps, extras = integers.scaling(lowering, contraction)
+    else:  # compressed or not, these weights are too few to be worth decoding on each call
+        weights = contraction.arrange(lowering.program.array(contraction.op.weight))
+    kernel = DepthwiseKernel(isa, window, contraction.groups, contraction.zero_point(np.int32), steps)
+    return _launch(lowering, kernel, contraction, [lowering.parameter(weights[:, 0].T)], extras)
+
+
+def _pack(lowering: Lowering, contraction: Contraction, integers: IntegerWeights | None) -> Packed | str:
+    if _is_shared(contraction.op):
+        return "a Gather shares it"
+    if integers is None:
+        return pack_floats(lowering.program, contraction, contraction.source.dtype)
+    if matrices.is_stored_plainly(contraction):
+        return pack_dense(contraction.source.dtype, integers.codes)
+    return "integer sums take whole bytes"
+
+
+def _packed_at_run_time(
+    lowering: Lowering, contraction: Contraction, integers: IntegerWeights | None
+) -> tuple[Dense, Tensor]:
+    dtype = np.dtype(np.int8) if integers else contraction.source.dtype
+    weights = Dense(contraction.source.dtype, 8 * dtype.itemsize, contraction.columns, contraction.depth)
+    element = matrices.element_of(lowering, contraction, integers)
+
+    def packed(at: list[Expr]) -> Expr:
+        column, step = minimum(at[1] * BAND + at[3], weights.columns - 1), at[2] * weights.step + at[4]
+        return select(step < weights.depth, element(at[0], column, minimum(step, weights.depth - 1)).astype(dtype), 0)
+
+    return weights, generate((contraction.groups, weights.bands, weights.steps, BAND, weights.step), dtype, packed)
+
+
+def lower_contraction(lowering: Lowering, isa: Architecture, op: Any) -> list[Tensor]:
+    extras = tuple(Tensor.of(before_widening(extra)) for extra in op.extras)
+    contraction = replace(Contraction.of(op), source=Tensor.of(_source(op)), extras=extras)
+    if contraction.window and _is_depthwise(op):
+        return _depthwise(lowering, isa, contraction, contraction.window)
+    integers = IntegerWeights.of(lowering, contraction) if op.is_integer else None
+    steps, packed, row_type = contraction.steps, _pack(lowering, contraction, integers), contraction.source.dtype
+    if isinstance(packed, str):
+        lowering.program.notice(op, f"its weight is decoded before the kernel on each call, since {packed}")
+        weights, *tensors = _packed_at_run_time(lowering, contraction, integers)
+    else:
+        weights, tensors = packed.weights, [lowering.parameter(array) for array in packed.arrays]
+        if packed.scales is not None:
+            steps, extras = (Step("mul"), *steps), (lowering.parameter(packed.scales), *extras)
+    zero_point, mma = contraction.zero_point(row_type), isa.mma(row_type)
+    if integers:
+        steps, extras = integers.epilogue(lowering, contraction, zero_point)
+    assert mma, "why_portable rules this out"
+    rows, loader = product(contraction.shape[:-1]), Loader(contraction.window, contraction.groups, contraction.depth)
+    tiles = tiling.choose(rows, contraction.groups, weights.columns, weights.steps, two_sums=row_type == _FLOAT32)
+    kernel = ContractionKernel(isa, mma, loader, weights, len(tensors), tiles, zero_point, steps)
+    return _launch(lowering, kernel, contraction, tensors, extras)
+
+
+def lower_layer_norm(lowering: Lowering, isa: Architecture, op: Any) -> list[Tensor]:
+    inputs = [Tensor.of(value) for value in op.operands]
+    kernel = layer_norm.LayerNormKernel(isa, read(op, "epsilon"), read(op, "quantization"))
+    return kernel.launch(lowering, inputs, [Layout.of_result(result, inputs[0].shape) for result in op.results])
+
+
+def lower_attention(lowering: Lowering, isa: Architecture, op: Any) -> list[Tensor]:
+    inputs, tokens_first, mma = [Tensor.of(value) for value in op.operands], read(op, "tokens_first"), isa.mma(_FLOAT32)
+    assert mma, "why_portable rules this out"
+
+    def arranged(shape: Any, which: int) -> Any:
+        return (shape[0], shape[2], shape[1], shape[3]) if tokens_first[which] else shape
+
+    query, key, value = (arranged(each.shape, which) for which, each in enumerate(inputs[:3]))
+    check_sizes(op, key[:2] + value[:3], query[:2] + key[:3])
+    kernel = attention.AttentionKernel(isa, mma, read(op, "scale"), tokens_first, read(op, "epilogue"))
+    return kernel.launch(lowering, inputs, [Layout.of_result(op.output, arranged((*query[:3], value[3]), 3))])
+
+
+_KERNELS: dict[type, Callable[[Lowering, Architecture, Any], list[Tensor]]] = {
+    ops.MatMul: lower_contraction,
+    ops.Conv: lower_contraction,
+    ops.LayerNorm: lower_layer_norm,
+    ops.Attention: lower_attention,
+}
+_WITHOUT_KERNEL = (ops.BatchMatMul, ops.DynamicQuantize)  # the rest work element by element, which IREE does well
+
+
+def why_portable(isa: Architecture, op: Any) -> str | None:
+    """For an op that does more than map elements, why it has no kernel."""
+    if isinstance(op, _WITHOUT_KERNEL):
+        return f"there is no CUDA kernel for {kind(op)}"
+    if type(op) not in _KERNELS:
+        return None
+    if any(math.prod(size or 1 for size in shape_of(each)) > MOST_ELEMENTS for each in (*op.operands, *op.results)):
+        return "one of its tensors has over 2 billion elements"
+    if isinstance(op, ops.LayerNorm):
+        is_long = (shape_of(op.input)[-1] or 0) > layer_norm.LONGEST
+        return f"its rows are longer than {layer_norm.LONGEST}" if is_long else None
+    row_type = _FLOAT32 if isinstance(op, ops.Attention) else dtype_of(_source(op))
+    if not isa.mma(row_type) and not _is_depthwise(op):
+        return f"the tensor cores of {isa.name} take no {row_type}; those of cuda:sm_80 and later do"
+    sizes = [shape_of(each)[3] or 0 for each in (op.query, op.value)] if isinstance(op, ops.Attention) else []
+    if any(size % attention.WIDTH or size > attention.MOST_FEATURES for size in sizes):
+        return f"the size of its heads is not a multiple of {attention.WIDTH} up to {attention.MOST_FEATURES}"
+    return None
+
+
+def has_kernel(lowering: Lowering, isa: Architecture, op: Any) -> bool:
+    """Gives notice of an op that is left to the portable lowering."""
+    if reason := why_portable(isa, op):
+        lowering.program.notice(op, f"takes the portable lowering, since {reason}")
+    return not reason and type(op) in _KERNELS
+
+
+def lower_op(lowering: Lowering, isa: Architecture, op: Any) -> list[Tensor]:
+    """The op's results, or none if it is left to the portable lowering."""
+    return _KERNELS[type(op)](lowering, isa, op) if has_kernel(lowering, isa, op) else []
