@@ -6,13 +6,21 @@ from typing import TYPE_CHECKING, Any
 from qpipe_dialect.errors import Error
 
 if TYPE_CHECKING:
+    from pyqpipe.analysis.analyze import analyze
+    from pyqpipe.analysis.search import TargetNotMet, search
+    from pyqpipe.benchmarking import bench
     from pyqpipe.calibration import Calibration, calibrate
     from pyqpipe.compiled import Compiled
     from pyqpipe.compiler import compile
     from pyqpipe.compression import compress, run_passes
+    from pyqpipe.images import Images
     from pyqpipe.loading import load
     from pyqpipe.model import Model
+    from pyqpipe.recalibration import channel_ranges, recalibrate
+    from pyqpipe.regions import fake_quantized_op_counts, region_report
+    from pyqpipe.inspection import inspect
     from pyqpipe.recipe import Recipe
+    from pyqpipe.sentences import Sentences
     from pyqpipe.session import Session
     from pyqpipe.validation.report import Report
     from pyqpipe.validation.validate import validate
@@ -21,15 +29,26 @@ __all__ = [
     "Calibration",
     "Compiled",
     "Error",
+    "Images",
     "Model",
     "Recipe",
     "Report",
+    "Sentences",
     "Session",
+    "TargetNotMet",
+    "analyze",
+    "bench",
     "calibrate",
+    "channel_ranges",
     "compile",
     "compress",
+    "fake_quantized_op_counts",
+    "inspect",
     "load",
+    "recalibrate",
+    "region_report",
     "run_passes",
+    "search",
     "validate",
 ]
 
@@ -37,15 +56,26 @@ __all__ = [
 _HOMES = {
     "Calibration": "calibration",
     "Compiled": "compiled",
+    "Images": "images",
     "Model": "model",
     "Recipe": "recipe",
     "Report": "validation.report",
+    "Sentences": "sentences",
     "Session": "session",
+    "TargetNotMet": "analysis.search",
+    "analyze": "analysis.analyze",
+    "bench": "benchmarking",
     "calibrate": "calibration",
     "compile": "compiler",
     "compress": "compression",
+    "channel_ranges": "recalibration",
+    "fake_quantized_op_counts": "regions",
+    "inspect": "inspection",
     "load": "loading",
+    "recalibrate": "recalibration",
+    "region_report": "regions",
     "run_passes": "compression",
+    "search": "analysis.search",
     "validate": "validation.validate",
 }
 

@@ -22,7 +22,7 @@ from qpipe_passes.lower.cuda.float16 import FuseFloat16
 from qpipe_passes.lower.iree_ops import PARAMETER_SCOPE
 from qpipe_passes.lower.lower import PORTABLE, Lower
 from qpipe_passes.lower.portable.averages import LowerAverages
-from qpipe_passes.lower.portable.narrow import NarrowCasts
+from qpipe_passes.lower.portable.narrow import NarrowIntegers
 from qpipe_passes.program import PARAMETERS, Program
 
 _FLAGS = (
@@ -106,7 +106,7 @@ def _lowered(fused: Program, target: Target, plain: bool) -> Program:
     if target.api != "cpu":
         program = pipeline.run(program, LowerAverages())
     if not target.wide and _is_wide(program):
-        program = pipeline.run(program, NarrowCasts())
+        program = pipeline.run(program, NarrowIntegers())
         program.notices.append(f"{target.name} computes 64-bit integers in 32 bits. vulkan:generic64 has all 64")
     _notice_risks(program, target)
     faster = "+".join(each.isa for each in reversed(target.faster))

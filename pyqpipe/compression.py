@@ -2,17 +2,26 @@
 
 from typing import Any
 
-from pyqpipe.calibration import calibration_for
+from pyqpipe.analysis import health
+from pyqpipe.calibration import calibration_for, is_statistics
 from pyqpipe.files import StrPath
 from pyqpipe.loading import Source, load
 from pyqpipe.model import Model
 from pyqpipe.progress import waiting
 from pyqpipe.recipe import Recipe
-from pyqpipe.weight_compression import choose_weights, finish, prepare
+from pyqpipe.weight_compression import (
+    checked_calibration,
+    choose_weights,
+    finish,
+    guide_weights,
+    prepare,
+    reads_samples,
+)
 from qpipe_dialect.context import ir_context
 from qpipe_dialect.errors import Error
 from qpipe_passes.pipeline import Pipeline, run
 from qpipe_passes.plan.activations import plan_activations
+from qpipe_passes.plan.layers import plan_layers
 
 
 def compress(
@@ -22,33 +31,43 @@ def compress(
     *,
     plan_only: bool = False,
     fake: bool = False,
+    check: bool = True,
 ) -> Model:
     """Applies a preset, a recipe file or a `Recipe`.
 
     `calibration` is samples, the result of `calibrate`, or a file that it saved. With `plan_only`, the model comes
     back with the plan in its attributes, for the passes of the `rewrite` stage to carry out. With `fake`, weights
-    get their compressed values, but are stored as ordinary ones.
+    get their compressed values, but are stored as ordinary ones. With `check`, the result is tried on the first few
+    samples, and gets a notice and a warning if it is ruined.
     """
     recipe, model = Recipe.of(recipe), load(model)
     with ir_context():
         program = model.program.copy()
     nodes = prepare(program, recipe)
-    scales = {recipe.activations_for(node).scales for node in nodes} - {"none"}
-    statistics = None
-    if "static" in scales:
+    check = check and not plan_only and calibration is not None and not is_statistics(calibration)
+    calibration, trial = health.set_aside(calibration)
+    calibration = checked_calibration(recipe, nodes, calibration)
+    wishes, statistics = {recipe.activations_for(node) for node in nodes}, None
+    if any(wish.needs_statistics for wish in wishes):
         if calibration is None:
             raise Error(
                 "The recipe quantizes activations, and that needs sample inputs. Give about 100 with --calibration."
             )
-        statistics = calibration_for(model, calibration)
+        statistics = calibration_for(model, calibration, histograms=any(wish.observer != "minmax" for wish in wishes))
         program.notices.extend(statistics.notices)
-    elif calibration is not None:
+    elif calibration is not None and not check and not reads_samples(recipe, nodes):
         program.notices.append("the recipe needs no calibration for this model, so the samples were not read")
     with ir_context(), waiting("Compressing"):
         choose_weights(program, recipe)
-        if scales:
-            plan_activations(program, recipe, statistics.tensors if statistics else {})
-        return Model(program if plan_only else finish(run(program, "rewrite"), recipe, fake=fake), model.sources)
+        ranges = plan_layers(program, recipe, statistics.tensors) if statistics else {}
+        guide_weights(program, recipe, calibration)
+        if any(wish.scales != "none" for wish in wishes):
+            plan_activations(program, recipe, ranges)
+        if not plan_only:
+            program = finish(run(program, "rewrite"), recipe, calibration, fake=fake)
+    if check:
+        program.notices += health.check(model.program, program, recipe, trial)
+    return Model(program, model.sources)
 
 
 def run_passes(model: Source, pipeline: Pipeline) -> Model:

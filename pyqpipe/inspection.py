@@ -8,6 +8,7 @@ import numpy as np
 from torch_mlir import ir
 
 from pyqpipe.loading import Source, load
+from pyqpipe.regions import RegionReport, region_report
 from qpipe_dialect.attributes import read
 from qpipe_dialect.context import ir_context
 from qpipe_dialect.tensors import dtype_of, static_shape
@@ -48,6 +49,7 @@ class WeightInfo:
 @dataclass(frozen=True)
 class Inspection:
     weights: tuple[WeightInfo, ...]
+    regions: RegionReport
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -59,7 +61,7 @@ class Inspection:
         lines = ["  ".join(map("{:{}{}}".format, row, "<<<>>><<", widths)).rstrip() for row in rows]
         lines.append(f"{len(self.weights)} weights in {sum(weight.bytes for weight in self.weights):,} bytes")
         lines += [f"Not compressed: {weight.name}, because {weight.skip}" for weight in self.weights if weight.skip]
-        return "\n".join(lines)
+        return "\n".join([*lines, str(self.regions)] if self.regions.regions else lines)
 
 
 def _extent(op: Any) -> str:
@@ -69,21 +71,21 @@ def _extent(op: Any) -> str:
     return "per channel" if sum(read(op, "block")) == 1 else f"in blocks of {'x'.join(map(str, sizes))}"
 
 
-def _encoding(value: ir.Value) -> str:
+def encoding_of(value: ir.Value) -> str:
     match op := value.owner:
         case AffineDequantize() if dtype_of(op.codes).kind == "f":
-            return f"{_encoding(op.codes)}, scaled {_extent(op)}"
+            return f"{encoding_of(op.codes)}, scaled {_extent(op)}"
         case AffineDequantize():
-            return f"{_encoding(op.codes)}{'' if op.zero_point is None else ' with zero points'} {_extent(op)}"
+            return f"{encoding_of(op.codes)}{'' if op.zero_point is None else ' with zero points'} {_extent(op)}"
         case LutToDense():
             sparse = "sparse " * isinstance(op.indices.owner, SparseToDense)
-            entries = _encoding(op.table.owner.codes if isinstance(op.table.owner, AffineDequantize) else op.table)
+            entries = encoding_of(op.table.owner.codes if isinstance(op.table.owner, AffineDequantize) else op.table)
             vectors = f" x {op.vector_length}" * (op.vector_length > 1)
             return f"{sparse}{op.bits}-bit table of {entries}{vectors} {_extent(op)}"
         case SparseToDense():
-            return f"sparse {_encoding(op.values)}"
+            return f"sparse {encoding_of(op.values)}"
         case Cast():
-            return _encoding(op.input)
+            return encoding_of(op.input)
         case Weight() if read(op, "bits"):
             return f"{dtype_of(value).name.removesuffix('8')}{read(op, 'bits')}"
     return str(dtype_of(value))
@@ -95,7 +97,7 @@ def _describe(program: Program, op: Any) -> WeightInfo:
         node_name(op),
         values.shape,
         tuple(sorted({(kind(user), node_name(user)) for user in readers(op.output)})),
-        _encoding(op.output),
+        encoding_of(op.output),
         sum(program.store[read(part, "key")].nbytes for part in stored_parts(op)),
         int(np.count_nonzero(np.abs(values) <= _ZERO)) / values.size,
         len(np.unique(values)),
@@ -106,6 +108,7 @@ def _describe(program: Program, op: Any) -> WeightInfo:
 
 def inspect(model: Source) -> Inspection:
     """Describes each stored float tensor. Its error is the one that was measured when it was compressed."""
-    program = load(model).program
+    model = load(model)
     with ir_context():
-        return Inspection(tuple(_describe(program, op) for op in float_weights(program)))
+        weights = tuple(_describe(model.program, op) for op in float_weights(model.program))
+    return Inspection(weights, region_report(model))

@@ -1,6 +1,6 @@
 """Progress bars. They go to standard error, and only when that is a terminal."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
@@ -9,14 +9,21 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from pyqpipe.samples import Batch, Samples
 
 
-def track(samples: Samples, description: str) -> Iterator[Batch]:
+@contextmanager
+def count_up(description: str, total: int | None) -> Iterator[Callable[..., None]]:
+    """A bar, and the function that advances it."""
     console = Console(stderr=True)
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task(description, total=samples.total)
+        task = progress.add_task(description, total=total)
+        yield lambda count=1: progress.advance(task, count)
+
+
+def track(samples: Samples, description: str) -> Iterator[Batch]:
+    with count_up(description, samples.total) as advance:
         for batch in samples:
             yield batch
-            progress.advance(task, batch.count)
+            advance(batch.count)
 
 
 @contextmanager

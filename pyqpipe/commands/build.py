@@ -1,6 +1,7 @@
 """The commands that make files from a model: compress, compile and opt."""
 
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import pyqpipe
+from pyqpipe.commands.accuracy import Data, ReportPath, TargetSize, TargetSnr, check_report
 from pyqpipe.commands.options import (
     RECIPE_HELP,
     CalibrationPath,
@@ -24,6 +26,7 @@ from pyqpipe.files import check_output
 from qpipe_dialect.errors import Error
 
 if TYPE_CHECKING:
+    from pyqpipe.analysis.search import Choice
     from pyqpipe.model import Model
 
 
@@ -34,15 +37,23 @@ def _check_model_output(path: Path, protect: list[Path]) -> None:
     (check_outputs if check_suffix(path) == ".mlir" else check_output)(path, protect)
 
 
-def _report(model: "Model", output: Path, notices: Iterable[str], as_json: bool) -> None:
+def _report(
+    model: "Model",
+    output: Path,
+    notices: Iterable[str],
+    as_json: bool,
+    extras: Sequence[Path] = (),
+    choice: "Choice | None" = None,
+) -> None:
     """The size after is that of what was written."""
     beside = {".mlir": output.with_suffix(".safetensors"), ".onnx": output.with_name(f"{output.name}.data")}
     files = [path for path in (output, beside.get(output.suffix.lower())) if path and path.exists()]
     summary = model.summary()
     size, notices = sum(path.stat().st_size for path in files), tuple(dict.fromkeys((*summary.notices, *notices)))
     summary = replace(summary, bytes_after=size, notices=notices)
-    names = [str(path) for path in files]
-    show(as_json, {"files": names, **summary.to_dict()}, f"Wrote {' and '.join(names)}\n{summary}")
+    names = [str(path) for path in (*files, *extras)]
+    fields = {"files": names, **summary.to_dict(), **({"search": choice.to_dict()} if choice else {})}
+    show(as_json, fields, "\n".join(map(str, filter(None, (f"Wrote {' and '.join(names)}", summary, choice)))))
 
 
 def compress(
@@ -57,13 +68,60 @@ def compress(
     plan_only: Annotated[
         bool, typer.Option("--plan-only", help="Writes the plan into the IR, and stops there.")
     ] = False,
+    target_snr: TargetSnr = None,
+    target_size: TargetSize = None,
+    data: Data = None,
+    save_recipe: Annotated[
+        Path | None, typer.Option(metavar="FILE.toml", help="Writes the recipe. A search writes OUT.recipe.toml.")
+    ] = None,
+    report: ReportPath = None,
+    check: Annotated[bool, typer.Option(help="Tries the result on a few samples, and warns if it is ruined.")] = True,
     as_json: Json = False,
 ) -> None:
-    """Compress a model, and save it as .mlir or as ONNX."""
-    _check_model_output(output, inputs_of(model, recipe, calibration))
-    chosen = pyqpipe.Recipe.of(recipe)
-    small = pyqpipe.compress(pyqpipe.load(model, parse_shapes(shape)), chosen, calibration, plan_only=plan_only)
-    _report(small, output, small.save(output, exact=exact), as_json)
+    """Compress a model, and save it as .mlir or as ONNX. Exits with 1 if nothing meets a target."""
+    from pyqpipe.analysis.analyze import describe
+    from pyqpipe.calibration import is_statistics
+
+    is_search, protect = target_snr is not None or target_size is not None, inputs_of(model, recipe, calibration, data)
+    _check_model_output(output, protect)
+    check_report(report, protect)
+    if save_recipe := save_recipe or (output.with_suffix(".recipe.toml") if is_search else None):
+        check_output(save_recipe, protect)
+        if save_recipe.suffix.lower() != ".toml":
+            raise Error(f"Cannot write {save_recipe}: a recipe is a TOML file. End its name in .toml.")
+    if plan_only and (is_search or report):
+        raise Error("--plan-only stops before there is a model to measure. Leave it out.")
+    if data and not (is_search or report):
+        raise Error("--data is for --target-snr, --target-size and --report. Give samples with --calibration.")
+    chosen, loaded, choice = pyqpipe.Recipe.of(recipe), pyqpipe.load(model, parse_shapes(shape)), None
+    if is_search:
+        try:
+            choice = pyqpipe.search(
+                loaded,
+                chosen,
+                calibration,
+                target_snr=target_snr,
+                target_size=target_size,
+                data=data,
+                suffix=output.suffix,
+            )
+        except pyqpipe.TargetNotMet as miss:
+            if as_json:
+                show(True, {"files": [], "missed": str(miss)}, "")
+            print(miss, file=sys.stderr)
+            raise typer.Exit(1) from None
+        small, chosen = choice.model, choice.recipe
+    else:
+        small = pyqpipe.compress(loaded, chosen, calibration, plan_only=plan_only, check=check)
+    analysis = (
+        describe(loaded, small, data or (None if is_statistics(calibration) else calibration)) if report else None
+    )
+    notices = small.save(output, exact=exact)
+    if save_recipe:
+        chosen.save(save_recipe)
+    if report and analysis:
+        analysis.save(report, f"{model.name}, {Path(recipe).name}")
+    _report(small, output, notices, as_json, [path for path in (save_recipe, report) if path], choice)
 
 
 def compile(

@@ -63,7 +63,8 @@ def _check(path: Path, wanted: Sequence[str], shipped: Sequence[Compiled]) -> It
         for target, name in manifest["files"].items():
             if wanted and not any(_matches(target, each) for each in wanted):
                 continue
-            for file in [each.path for each in shipped if each.target == target] or [archive.extract(name, folder)]:
+            own = [each.path for each in shipped if each.target == target]
+            for file in own or [Path(archive.extract(name, folder))]:
                 try:
                     result = _compare(archive, manifest, Session(file))
                 except WrongDevice as error:

@@ -1,6 +1,8 @@
 """How close one output is to another, summed up over batches in fixed memory."""
 
 import math
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -60,6 +62,22 @@ class Closeness:
     def agreement(self) -> float | None:
         """The percentage of rows whose largest entry is the same, for outputs that could be scores of classes."""
         return 100 * self.same_top / self.tops if self.tops else None
+
+
+class Comparison:
+    """The closeness of each output of one model to that of another."""
+
+    def __init__(self) -> None:
+        self.outputs: dict[str, Closeness] = defaultdict(Closeness)
+
+    def add(self, actual: Mapping[str, np.ndarray], expected: Mapping[str, np.ndarray]) -> None:
+        for name, array in expected.items():
+            self.outputs[name].add(actual[name], array)
+
+    @property
+    def snr(self) -> float:
+        """Of the worst output."""
+        return min((each.snr for each in self.outputs.values()), default=MAX_SNR)
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -24,12 +24,15 @@ def _cause(error: Exception) -> str:
 
 
 class Reference:
-    def __init__(self, path: Path, *, optimized: bool, keep: object = None) -> None:
+    def __init__(self, path: Path, *, optimized: bool, keep: object = None, as_written: bool = False) -> None:
+        """`as_written` keeps the optimizer from moving, merging or adding roundings."""
         options, levels = onnxruntime.SessionOptions(), onnxruntime.GraphOptimizationLevel
         options.graph_optimization_level = levels.ORT_ENABLE_ALL if optimized else levels.ORT_DISABLE_ALL
         options.log_severity_level = 4
         options.add_session_config_entry("session.force_spinning_stop", "1")  # the compiled model needs the cores next
         options.add_session_config_entry("session.x64quantprecision", "1")  # or sums saturate without VNNI
+        for switch in ("disable_quant_qdq", "disable_double_qdq_remover") if as_written else ():
+            options.add_session_config_entry(f"session.{switch}", "1")
         onnxruntime.disable_telemetry_events()
         try:
             self._session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
@@ -40,20 +43,24 @@ class Reference:
         self._keep = keep
         self._outputs = [output.name for output in self._session.get_outputs()]
 
-    def run(self, feeds: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def run(self, feeds: Mapping[str, np.ndarray], names: Sequence[str] = ()) -> dict[str, np.ndarray]:
+        names = list(names) or self._outputs
         try:
-            return dict(zip(self._outputs, self._session.run(None, dict(feeds)), strict=True))
+            return dict(zip(names, self._session.run(names, dict(feeds)), strict=True))
         except Exception as error:
             raise Error(
                 f"ONNX Runtime cannot run the model: {_cause(error)}. Check that the samples suit it."
             ) from None
 
 
-def open_model(model: onnx_ir.Model) -> Reference:
-    """Runs a model unoptimized, so that ONNX Runtime does just what each node says."""
+def open_model(model: onnx_ir.Model, *, quick: bool = False) -> Reference:
+    """Runs a model unoptimized, so that ONNX Runtime does just what each node says.
+
+    With `quick`, it decodes the weights once and fuses float ops, but still rounds just where the model does.
+    """
     folder = tempfile.TemporaryDirectory(prefix="pyqpipe-", ignore_cleanup_errors=True)
     write_model(model, Path(folder.name) / "model.onnx", limit=0)
-    return Reference(Path(folder.name) / "model.onnx", optimized=False, keep=folder)
+    return Reference(Path(folder.name) / "model.onnx", optimized=quick, keep=folder, as_written=quick)
 
 
 def simulate(program: Program) -> Reference:

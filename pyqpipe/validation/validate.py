@@ -22,7 +22,7 @@ from pyqpipe.targets import Target, find_target
 from pyqpipe.validation import end_to_end
 from pyqpipe.validation.bundle import Bundle
 from pyqpipe.validation.end_to_end import Limits
-from pyqpipe.validation.metrics import Closeness
+from pyqpipe.validation.metrics import Comparison
 from pyqpipe.validation.onnx_runtime import Reference, simulate
 from pyqpipe.validation.op_by_op import Cuts, OpByOp
 from pyqpipe.validation.quality import MAX_ACCURACY_LOSS, MIN_SNR, Quality, Thresholds
@@ -38,23 +38,12 @@ OP_SAMPLES = 8  # a fault in an op shows on any input, and returning every tenso
 _ROUNDINGS = {"qpipe.quantize", "qpipe.dynamic_quantize", "QuantizeLinear", "DynamicQuantizeLinear"}
 
 
-class _Comparison:
-    """The closeness of each output of one runner to that of another."""
-
-    def __init__(self, signature: Signature) -> None:
-        self.outputs = {spec.name: Closeness() for spec in signature.outputs}
-
-    def add(self, actual: Outputs, expected: Outputs) -> None:
-        for name, closeness in self.outputs.items():
-            closeness.add(actual[name], expected[name])
-
-
 class _Run:
     """One compiled file that runs here, and all that is measured of it."""
 
     def __init__(self, compiled: Compiled, device: str, ops: OpByOp | None) -> None:
         self.target, self.device, self.runner, self.ops = compiled.target, device, start(compiled), ops
-        self.quality, self.to_simulated = Quality(compiled.signature.outputs), _Comparison(compiled.signature)
+        self.quality, self.to_simulated = Quality(compiled.signature.outputs), Comparison()
         self.op_samples = 0
 
     def add(self, batch: Batch, expected: Outputs, simulated: Outputs) -> Outputs:
@@ -67,7 +56,7 @@ class _Run:
                 self.op_samples += batch.count
         return actual
 
-    def report(self, simulation: _Comparison, limits: dict[str, Limits], thresholds: Thresholds) -> TargetReport:
+    def report(self, simulation: Comparison, limits: dict[str, Limits], thresholds: Thresholds) -> TargetReport:
         outputs = []
         for name, least in limits.items():
             to_simulated, to_float = self.to_simulated.outputs[name].snr, self.quality.closeness[name].snr
@@ -156,9 +145,9 @@ class _Validation:
             else:
                 assembled = f" ({ptx.assemble(compiled)})" if target.api == "cuda" else ""
                 self.reports[target.name] = TargetReport(target.name, remark=f"{place.obstacle}{assembled}")
-        self.simulated_to_float = _Comparison(subject.signature)
+        self.simulated_to_float = Comparison()
         names = [run.target for run in self.runs]
-        self.pairs = {pair: _Comparison(subject.signature) for pair in itertools.combinations(names, 2)}
+        self.pairs = {pair: Comparison() for pair in itertools.combinations(names, 2)}
         self.count = 0
 
     def measure(self, samples: Samples, bundle: Bundle | None) -> None:

@@ -79,9 +79,9 @@ def test_what_vulkan_drivers_simplify_or_lack():
         np.testing.assert_allclose(actual[name], expected, atol=1e-5, err_msg=name)
 
     net = Net()
-    compiled = pyqpipe.compile(net.model(net.Cast(net.input("mask", [3], np.int64), to=1)), "vulkan:generic")
-    (result,) = pyqpipe.Session(compiled).run({"mask": np.array([0, -1, 70000])}).values()
-    assert result.tolist() == [0, -1, 70000] and "in 32 bits" in compiled.notices[0]
+    compiled = pyqpipe.compile(net.model(net.Cast(net.input("mask", [128], np.int64), to=1)), "vulkan:generic")
+    (result,) = pyqpipe.Session(compiled).run({"mask": np.array([0, -1, 70000, 1] * 32)}).values()
+    assert result.tolist() == [0, -1, 70000, 1] * 32 and "in 32 bits" in compiled.notices[0]
 
 
 def test_a_pool_that_is_left_to_iree_gets_a_notice():

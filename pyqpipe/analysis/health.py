@@ -1,0 +1,92 @@
+"""A quick look, after compressing, for a recipe that has ruined the model."""
+
+import itertools
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from pyqpipe import header
+from pyqpipe.analysis.errors import affordable, first_batches, layer_errors
+from pyqpipe.analysis.simulations import Simulation
+from pyqpipe.analysis.sites import Site, find_sites
+from pyqpipe.recipe import Recipe
+from pyqpipe.samples import Batch, read_samples
+from pyqpipe.validation.metrics import Comparison
+from pyqpipe.validation.quality import MIN_SNR
+from qpipe_dialect.context import ir_context
+from qpipe_dialect.errors import Error
+from qpipe_passes.program import Program
+
+SAMPLES = 8
+_MIN_AGREEMENT, _ENOUGH_ROWS = 50, 32  # fewer rows would give false alarms
+_LARGEST = 1 << 30  # bytes of weights; the simulation holds them all in float32
+_NAMED = 3
+
+
+def set_aside(samples: Any) -> tuple[Any, Any]:
+    """The samples, and something that gives their first few again."""
+    if not isinstance(samples, Iterator):
+        return samples, samples
+    first = list(itertools.islice(samples, SAMPLES))
+    return itertools.chain(first, samples), first
+
+
+def _answers(program: Program, batches: list[Batch]) -> list[Any]:
+    model = Simulation(program)  # one model at a time is in memory
+    return [model.answer(batch) for batch in batches]
+
+
+def _symptom(outputs: Comparison) -> str | None:
+    for name, each in outputs.outputs.items():
+        if each.snr < MIN_SNR:
+            return f"{name} has a signal-to-noise ratio of {each.snr:.1f} dB against float"
+        if each.tops >= _ENOUGH_ROWS and (each.agreement or 0) < _MIN_AGREEMENT:
+            return f"{name} has float's top-1 answer on only {each.agreement:.0f}%"
+    return None
+
+
+def _advice(site: Site, recipe: Recipe) -> str:
+    weights = recipe.weights_for(site.node)
+    if weights.prune.method != "none":
+        return "prune less"
+    if weights.bits < 8 and weights.rounding == "nearest":
+        return 'set rounding = "gptq", or give those layers 8 bits'
+    if weights.bits < 8:
+        return "give those layers 8 bits"
+    if site.scales == "static":
+        return 'give those layers activations = "dynamic" or "none"'
+    return "leave those layers in float"
+
+
+def _diagnosis(exact: Program, compressed: Program, recipe: Recipe, batches: list[Batch]) -> str:
+    sites = find_sites(exact, compressed)
+    own = layer_errors(exact, compressed, sites, first_batches(batches, affordable(sites, 4, 16) // 2), follow=True).own
+    worst = sorted(sites, key=lambda site: own[site.result].snr)[:_NAMED]
+    worst = [site for site in worst if own[site.result].snr < own[worst[0].result].snr + 20]
+    search = "let `compress --target-snr 25` choose each layer's precision"
+    if not worst:
+        return "Compress less of it"
+    named = ", ".join(f"{site.node.name} ({own[site.result].snr:.1f} dB)" for site in worst)
+    return (
+        f"The worst layers, each by itself: {named}. Next, {_advice(worst[0], recipe)} in an [[override]], or {search}"
+    )
+
+
+def check(exact: Program, compressed: Program, recipe: Recipe, samples: Any) -> list[str]:
+    """Notices. A healthy model gets none."""
+    if sum(array.nbytes for array in exact.store.values()) > _LARGEST:
+        return ["a model of over 1 GiB is not tried on the samples. Validate it"]
+    with ir_context():
+        inputs = header.signature_of(exact).inputs
+    batches, outputs = first_batches(read_samples(samples, inputs), SAMPLES), Comparison()
+    try:
+        for actual, expected in zip(_answers(compressed, batches), _answers(exact, batches), strict=True):
+            outputs.add(actual, expected)
+        symptom = _symptom(outputs)
+        if not symptom:
+            return []
+        notice = f"this recipe has ruined the model: {symptom}. {_diagnosis(exact, compressed, recipe, batches)}"
+    except Error as error:
+        return [f"the result was not tried on the samples: {error}"]
+    warnings.warn(notice, stacklevel=3)
+    return [notice]

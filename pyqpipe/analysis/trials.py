@@ -1,0 +1,78 @@
+"""Builds the models that a search tries, without doing the same work twice."""
+
+from typing import Any
+
+from torch_mlir import ir
+
+from pyqpipe.calibration import Calibration, calibrate
+from pyqpipe.compression import compress
+from pyqpipe.model import Model
+from pyqpipe.recipe import Recipe
+from pyqpipe.weight_compression import prepare, reads_samples
+from qpipe_dialect import ops
+from qpipe_dialect.attributes import read, to_attribute
+from qpipe_dialect.context import ir_context
+from qpipe_passes.graph import before, name_of, replace
+from qpipe_passes.program import Program
+from qpipe_passes.weights.options import WeightOptions
+from qpipe_passes.weights.plan import options_for
+from qpipe_passes.weights.uses import float_weights, weight_uses
+
+
+def _copied(value: ir.Value, source: Program, program: Program) -> ir.Value:
+    """A compressed weight of another program, at the insertion point."""
+    operands = [_copied(operand, source, program) for operand in value.owner.operands]
+    op = value.owner.clone()
+    for position, operand in enumerate(operands):
+        op.operands[position] = operand
+    if key := read(op, "key"):
+        op.attributes["key"] = to_attribute(program.store.add(key, source.store[key]))
+    return op.result
+
+
+def _slow_weights(program: Program, recipe: Recipe) -> dict[Any, tuple[str | None, WeightOptions]]:
+    """Those that take long to compress, and whose result depends on nothing but their own options."""
+    found = {}
+    for op in float_weights(program):
+        uses = weight_uses(op.output)
+        if uses and not any(recipe.activations_for(use.node).needs_statistics for use in uses):
+            options = options_for(uses, recipe)
+            if options.wants_samples or options.method == "palettize":
+                found[op] = name_of(op.output), options
+    return found
+
+
+class Builder:
+    """Compresses one model by many recipes, from the same samples."""
+
+    def __init__(self, model: Model, samples: Any) -> None:
+        self._model, self._samples = model, samples
+        self._statistics: Calibration | None = None
+        self._weights: dict[tuple[str | None, WeightOptions], Program] = {}
+        self._last: tuple[Recipe, Model] | None = None
+
+    @ir_context()
+    def _start(self, recipe: Recipe) -> tuple[Program, Any]:
+        """The float model with the weights that are known, and the calibration that the rest needs."""
+        program = self._model.program.copy()
+        nodes = prepare(program, recipe)
+        for op, key in _slow_weights(program, recipe).items():
+            if source := self._weights.get(key):
+                with before(op):
+                    replace(op.output, _copied(source.values_by_name()[str(key[0])], source, program))
+        program.sweep()
+        if reads_samples(recipe, nodes) or not any(recipe.activations_for(node).needs_statistics for node in nodes):
+            return program, self._samples
+        self._statistics = self._statistics or calibrate(self._model, self._samples)
+        return program, self._statistics
+
+    def build(self, recipe: Recipe) -> Model:
+        if not self._last or self._last[0] != recipe:
+            program, calibration = self._start(recipe)
+            small = compress(Model(program), recipe, calibration, check=False)
+            with ir_context():
+                for op, key in _slow_weights(small.program, recipe).items():
+                    if key[0] and isinstance(op, ops.CONSTEXPR):
+                        self._weights.setdefault(key, small.program)
+            self._last = recipe, small
+        return self._last[1]

@@ -1,0 +1,66 @@
+"""The command that shows where accuracy goes, and the options of `compress` that keep it."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import pyqpipe
+from pyqpipe.commands.options import (
+    RECIPE_HELP,
+    CalibrationPath,
+    Json,
+    ModelPath,
+    Shapes,
+    inputs_of,
+    parse_shapes,
+    show,
+)
+from pyqpipe.files import check_output
+from qpipe_dialect.errors import Error
+
+ReportPath = Annotated[
+    Path | None, typer.Option(metavar="FILE.html", help="Writes a page with each layer's size and error.")
+]
+Data = Annotated[Path | None, typer.Option(help="Samples to measure on. By default, calibration samples.")]
+TargetSnr = Annotated[
+    float | None, typer.Option(metavar="DB", help="Raises the precision of the fewest layers that reach this SNR.")
+]
+TargetSize = Annotated[
+    str | None, typer.Option(metavar="20MB|25%", help="Finds the most exact mix of precisions that fits.")
+]
+
+
+def check_report(path: Path | None, protect: list[Path]) -> None:
+    if path:
+        check_output(path, protect)
+        if path.suffix.lower() not in (".html", ".htm"):
+            raise Error(f"Cannot write {path}: a report is a web page. End its name in .html.")
+
+
+def analyze(
+    model: ModelPath,
+    recipe: Annotated[str | None, typer.Option(help=f"{RECIPE_HELP} By default w8a8.")] = None,
+    calibration: CalibrationPath = None,
+    data: Data = None,
+    reference: Annotated[
+        Path | None, typer.Option(metavar="FLOAT_MODEL", help="If MODEL is compressed already: what it was made from.")
+    ] = None,
+    samples: Annotated[int | None, typer.Option(help="How many to measure on. By default 4 to 32.")] = None,
+    report: ReportPath = None,
+    shape: Shapes = None,
+    as_json: Json = False,
+) -> None:
+    """Rank the layers by the error that compression gives them."""
+    check_report(report, inputs_of(model, recipe, calibration, data, reference))
+    shapes = parse_shapes(shape)
+    original = pyqpipe.load(reference, shapes) if reference else None
+    result = pyqpipe.analyze(
+        pyqpipe.load(model, shapes), recipe, calibration, data=data, reference=original, samples=samples
+    )
+    if report:
+        result.save(report, model.name)
+    show(as_json, result.to_dict(), f"{result}\nWrote {report}" if report else str(result))
+
+
+COMMANDS = (analyze,)
