@@ -4,7 +4,7 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import numpy as np
 from pyqpipe import header
 from pyqpipe.files import StrPath, writing
 from pyqpipe.loading import Source, load
+from pyqpipe.model import Model
 from pyqpipe.probe import Probe
 from pyqpipe.progress import track, waiting
 from pyqpipe.samples import read_samples
@@ -21,8 +22,9 @@ from qpipe_dialect.attributes import read
 from qpipe_dialect.context import ir_context
 from qpipe_dialect.errors import Error
 from qpipe_dialect.store import WeightStore
+from qpipe_passes.numerics.channels import Channels
 from qpipe_passes.numerics.statistics import Statistics
-from qpipe_passes.plan.demand import observed_tensors
+from qpipe_passes.plan.collect import Collector
 
 FORMAT = 1
 
@@ -39,7 +41,7 @@ class Calibration:
     def merge(self, *others: "Calibration | StrPath") -> "Calibration":
         """The statistics that one run on the samples of all would give. `others` may be saved files."""
         tensors: defaultdict[str, Statistics] = defaultdict(Statistics)
-        samples, notices = 0, []
+        samples, notices = 0, list[str]()
         for source in self, *others:
             part = _statistics_of(self.source, source)
             samples += part.samples
@@ -56,6 +58,8 @@ class Calibration:
             store.add(f"{number}.range", np.array([statistics.low, statistics.high], np.float32))
             store.add(f"{number}.bins", used.astype(np.uint16))
             store.add(f"{number}.counts", statistics.counts[used])
+            for field in fields(Channels) if statistics.channels else ():
+                store.add(f"{number}.channels.{field.name}", np.array(getattr(statistics.channels, field.name)))
         about = {"statistics": FORMAT, "source": self.source, "samples": self.samples, "tensors": list(self.tensors)}
         with writing(path) as (temporary,):
             store.save(temporary, json.dumps(about))
@@ -75,6 +79,9 @@ class Calibration:
                 low, high = store[f"{number}.range"].tolist()
                 tensors[name] = Statistics(low, high)
                 tensors[name].counts[store[f"{number}.bins"]] = store[f"{number}.counts"]
+                if f"{number}.channels.axis" in store:
+                    parts: Any = (store[f"{number}.channels.{field.name}"] for field in fields(Channels))
+                    tensors[name].channels = Channels(*(part if part.ndim else part.item() for part in parts))
             return Calibration(tensors, about["samples"], about["source"])
         except (KeyError, IndexError, TypeError, ValueError):
             raise Error(f"{path} holds no statistics that can be read. Make it with `pyqpipe calibrate`.") from None
@@ -102,27 +109,32 @@ def _is_statistics_file(source: Any) -> bool:
         return False  # the reader of samples says what is wrong
 
 
+def is_statistics(source: Any) -> bool:
+    return isinstance(source, Calibration) or _is_statistics_file(source)
+
+
 def calibrate(model: Source, samples: Any) -> Calibration:
     """`samples` is an iterable of input dicts, arrays or tuples, or a path: an .npz, an .npy or a folder of them."""
-    model = load(model)
+    return _calibrate(load(model), samples, histograms=True)
+
+
+def _calibrate(model: Model, samples: Any, *, histograms: bool) -> Calibration:
     batches = read_samples(samples, model.signature.inputs)
     with ir_context():
-        tensors = {name: Statistics() for name in observed_tensors(model.program)}
-        source = read(model.program.module, header.SOURCE)
+        collector, source = Collector(model.program, histograms=histograms), read(model.program.module, header.SOURCE)
     with waiting("Compiling for calibration"):
-        probe = Probe(model.program, list(tensors), find_target("cpu")) if tensors else None
+        probe = Probe(model.program, collector.names, find_target("cpu"))
     count = 0
     for batch in track(batches, "Calibrating"):
         count += batch.count
-        for name, tensor in (probe.run(batch.inputs) if probe else {}).items():
-            tensors[name].add(batch.unpadded(tensor))
-    return Calibration(tensors, count, source, tuple(batches.notices))
+        collector.add({name: batch.unpadded(tensor) for name, tensor in probe.run(batch.inputs).items()})
+    return Calibration(collector.tensors, count, source, tuple(batches.notices))
 
 
-def calibration_for(model: Source, source: Any) -> Calibration:
-    """From statistics, a file of them, or samples."""
+def calibration_for(model: Source, source: Any, *, histograms: bool = True) -> Calibration:
+    """From statistics, a file of them, or samples. Without `histograms`, they serve only the min/max observer."""
     model = load(model)
-    if not isinstance(source, Calibration) and not _is_statistics_file(source):
-        return calibrate(model, source)
+    if not is_statistics(source):
+        return _calibrate(model, source, histograms=histograms)
     with ir_context():
         return _statistics_of(read(model.program.module, header.SOURCE), source)

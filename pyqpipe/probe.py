@@ -15,7 +15,7 @@ from qpipe_dialect.attributes import write
 from qpipe_dialect.context import ir_context
 from qpipe_dialect.errors import Error, suggest
 from qpipe_dialect.tensors import dtype_of, shape_of
-from qpipe_passes import pipeline
+from qpipe_passes import graph, pipeline
 from qpipe_passes.program import Program
 
 
@@ -26,18 +26,32 @@ def returning(program: Program, names: Sequence[str]) -> Program:
     for name in names:
         if name not in known:
             raise Error(f"The model has no tensor {name!r}. {suggest(name, known)}")
-    values, old = [known[name] for name in names], program.terminator
+    _return(program, {name: known[name] for name in names})
+    return program
+
+
+def _return(program: Program, outputs: Mapping[str, ir.Value]) -> None:
+    values, old = list(outputs.values()), program.terminator
     ir.Operation.create("func.return", [], values, ip=ir.InsertionPoint(old))
     old.erase()
     kind = ir.FunctionType.get([argument.type for argument in program.body.arguments], [value.type for value in values])
     program.main.attributes["function_type"] = ir.TypeAttr.get(kind)
     specs = (
         TensorSpec(name, dtype_of(value).name, tuple("?" if size is None else size for size in shape_of(value)))
-        for name, value in zip(names, values, strict=True)
+        for name, value in outputs.items()
     )
     write(program.module, header.SIGNATURE, replace(header.signature_of(program), outputs=tuple(specs)).to_json())
     program.sweep()
-    return program
+
+
+def _drop_last_transposes(program: Program, names: Sequence[str]) -> dict[str, tuple[int, ...]]:
+    """Returns the order of each. NumPy transposes without a copy, and every convolution's result would need one."""
+    outputs, orders = dict(zip(names, program.terminator.operands, strict=True)), {}
+    for name, value in outputs.items():
+        if graph.kind(op := graph.producer(value)) == "Transpose" and not graph.is_constant(value):
+            outputs[name], orders[name] = op.operands[0], graph.order_of(op)
+    _return(program, outputs)
+    return orders
 
 
 class Probe:
@@ -45,8 +59,14 @@ class Probe:
 
     def __init__(self, program: Program, names: Sequence[str], target: Target) -> None:
         with ir_context():
-            fused = pipeline.run(returning(program, names), "fuse")
-        self._session = start(build(fused, target))
+            inputs = {spec.name for spec in header.signature_of(program).inputs}
+            self._given = [name for name in names if name in inputs]
+            computed = [name for name in dict.fromkeys(names) if name not in inputs]
+            fused = pipeline.run(returning(program, computed), "fuse,layout") if computed else None
+            self._orders = _drop_last_transposes(fused, computed) if fused else {}
+        self._session = start(build(fused, target)) if fused else None
 
     def run(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        return self._session.run(inputs)
+        tensors = self._session.run(inputs) if self._session else {}
+        transposed = {name: tensors[name].transpose(order) for name, order in self._orders.items()}
+        return {name: inputs[name] for name in self._given} | tensors | transposed

@@ -59,7 +59,8 @@ def _model_input(chain: Chain) -> ir.Value | None:
 
 def _first_roundings(program: Program) -> dict[Quantization, list[str]]:
     """The tensors that each of the plan's parameters round, less those that they have rounded already."""
-    planned, found, on_grid = set(Groups(program).values()), defaultdict(list), {}
+    planned, found = set(Groups(program).values()), defaultdict(list)
+    on_grid: dict[ir.Value, Quantization | None] = {}
     for op in program.ops():
         grids = {on_grid.get(value) for value in moved_operands(op)}
         if isinstance(op, ops.Dequantize):

@@ -14,8 +14,7 @@ from pyqpipe.probe import returning
 from qpipe_dialect.attributes import read
 from qpipe_dialect.context import ir_context
 from qpipe_passes.graph import is_constant, kind, node_name
-from qpipe_passes.numerics.statistics import Statistics
-from qpipe_passes.plan.demand import observed_tensors
+from qpipe_passes.plan.collect import Collector
 from qpipe_passes.plan.records import Groups
 
 SHORT = {"qpipe.quantize": "Q", "qpipe.dequantize": "DQ"}
@@ -35,13 +34,12 @@ def simulated(model, inputs):
 def statistics_of(model, samples):
     """Like `calibrate`, but on ONNX Runtime."""
     with ir_context():
-        tensors = {name: Statistics() for name in observed_tensors(model.program)}
-        probe = pyqpipe.Model(returning(model.program, list(tensors)))
+        collector = Collector(model.program)
+        probe = exported(pyqpipe.Model(returning(model.program, collector.names))) if collector.names else None
         source = read(model.program.module, header.SOURCE)
-    for inputs in samples if tensors else ():
-        for name, tensor in simulated(probe, inputs).items():
-            tensors[name].add(tensor)
-    return pyqpipe.Calibration(tensors, len(samples), source)
+    for inputs in samples if probe else ():
+        collector.add(run_onnx(probe, inputs))
+    return pyqpipe.Calibration(collector.tensors, len(samples), source)
 
 
 def w8a8(weights=None, overrides=(), **activations):

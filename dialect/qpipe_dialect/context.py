@@ -14,8 +14,15 @@ from qpipe_dialect.attributes import Qpipe
 _LOCK = threading.RLock()
 
 
+def _identity_hash(op: ir.Operation) -> int:
+    results = op.results
+    return hash(results[0] if len(results) else op.operation.name)
+
+
 @functools.cache
 def _context() -> ir.Context:
+    # The bindings compare ops by identity but hash their content, so a set would lose an op when a pass changes it.
+    ir._OperationBase.__hash__ = _identity_hash
     context = ir.Context()
     context.enable_multithreading(False)  # verifiers are Python, and other threads would wait for the GIL for ever
     context.allow_unregistered_dialects = True  # lowering emits IREE's own ops, which these bindings lack

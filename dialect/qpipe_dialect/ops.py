@@ -167,7 +167,10 @@ class MaxPool(Op, name="max_pool"):
 
 
 class LayerNorm(Op, name="layer_norm"):
-    """Normalizes the last axis. With the optional `quantization`, a second result holds the first one's codes."""
+    """Normalizes the last axis. With the optional `quantization`, a second result holds the first one's codes.
+
+    The optional `factors` multiply each channel on its way to those codes.
+    """
 
     input: ext.Operand[Any]
     scale: ext.Operand[Any]
@@ -175,6 +178,7 @@ class LayerNorm(Op, name="layer_norm"):
     epsilon: ir.FloatAttr
     output: ext.Result[Any]
     codes: ext.Result[Any] | None
+    factors: ext.Operand[Any] | None = None
 
     check = verifiers.layer_norm
 

@@ -130,7 +130,8 @@ def _layer_norm(op: Any, value_of: Lookup) -> list[np.ndarray]:
     normal = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + read(op, "epsilon"))
     values = (normal * value_of(op.scale) + value_of(op.bias)).astype(np.float32)
     quantization = read(op, "quantization")
-    return [values, quantize(values, quantization)] if quantization else [values]
+    scaled = values if op.factors is None else values * value_of(op.factors)
+    return [values, quantize(scaled, quantization)] if quantization else [values]
 
 
 def _attention(op: Any, value_of: Lookup) -> np.ndarray:

@@ -156,7 +156,8 @@ def layer_norm(op: Any) -> None:
     shape, quantization = shape_of(op.input), read(op, "quantization")
     need(shape and shape[-1], "the last axis must be fixed")
     need_type(op.input, None, "the input")
-    for value, what in ((op.scale, "the scale"), (op.bias, "the bias")):
+    need(op.factors is None or quantization, "factors are for the codes, and need a quantization")
+    for value, what in zip(list(op.operands)[1:], ("the scale", "the bias", "the factors"), strict=False):
         need_type(value, None, what)
         need_shape(value, shape[-1:], what)
     need(len(op.results) == 1 + bool(quantization), "there is one result, and a second with a quantization")

@@ -11,7 +11,7 @@ from torch_mlir import ir
 from pyqpipe import header
 from pyqpipe.onnx_export.builder import Builder
 from pyqpipe.onnx_export.dynamic import dynamic_dequantize, dynamic_quantize
-from pyqpipe.onnx_export.weights import WeightExporter
+from pyqpipe.onnx_export.weights import WeightExporter, least_opset
 from pyqpipe.signature import TensorSpec
 from qpipe_dialect import ops
 from qpipe_dialect.attributes import read
@@ -49,7 +49,7 @@ class Exporter:
     def __init__(self, program: Program) -> None:
         self.program, self.signature = program, header.signature_of(program)
         self.source_opset = read(program.main, header.OPSET)
-        self.opset = max(self.source_opset, OPSET)
+        self.opset = max(self.source_opset, OPSET, least_opset(program))
         graph = onnx_ir.Graph([], [], nodes=[], opset_imports={"": self.opset}, name="main")
         self.builder = Builder(graph, (spec.name for spec in (*self.signature.inputs, *self.signature.outputs)))
         self.values: dict[ir.Value, onnx_ir.Value] = {}

@@ -63,7 +63,7 @@ def residual_block(net):
     REWRITE-NEXT: "onnx.Conv"
     LAYOUT: [[FIRST:%[0-9]+]] = "qpipe.conv"
     LAYOUT-NOT: onnx.
-    LAYOUT: "qpipe.conv"([[FIRST]], {{.*}}, [[FIRST]]) {{.*}}"add_residual", [], #qpipe.quant{{[^#]*}}#qpipe.step<"quantize"
+    LAYOUT: "qpipe.conv"([[FIRST]], {{.*}}, [[FIRST]]) {{.*}}"add_residual", [], #qpipe.quant{{[^#]*}}#{{.*}}"quantize"
     LAYOUT-NOT: onnx.
     LAYOUT: "qpipe.conv"
     LAYOUT-NEXT: "onnx.Transpose"

@@ -49,7 +49,7 @@ class Phases:
 
     def _rearranged(self, weight: np.ndarray, zeros: np.ndarray) -> np.ndarray:
         original, sizes = self.original, self.window.sizes
-        grouped = weight.reshape(self.groups, -1, *weight.shape[1:])
+        grouped: Any = weight.reshape(self.groups, -1, *weight.shape[1:])
         result = np.empty((self.groups, *original.strides, self.channels, grouped.shape[1], *sizes), weight.dtype)
         flat = result.reshape(len(zeros), -1, *sizes)
         flat[...] = zeros.reshape(-1, 1, *(1,) * len(sizes))

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from qpipe_passes.numerics.channels import Channels
+
 BINS = 1 << 16
-_CHUNK = 1 << 20  # values counted at once: counting copies each into 12 bytes
+_CHUNK = 1 << 15  # values counted at once, so that their bin numbers stay in the cache
 
 
 @dataclass
@@ -19,18 +21,27 @@ class Statistics:
     low: float = math.inf
     high: float = -math.inf
     counts: np.ndarray = field(default_factory=lambda: np.zeros(BINS, np.int64))
+    channels: Channels | None = None  # of a contraction's input
 
-    def add(self, values: np.ndarray) -> None:
-        flat = np.ascontiguousarray(values, np.float32).reshape(-1)
-        for start in range(0, flat.size, _CHUNK):
-            chunk = flat[start : start + _CHUNK]
-            self.merge(Statistics(chunk.min(), chunk.max(), np.bincount(chunk.view(np.uint32) >> 16, minlength=BINS)))
+    def _stretch(self, low: float, high: float) -> None:
+        # NumPy's extremes keep a NaN whichever side it comes from. Adding 0 turns -0.0 into 0.0.
+        self.low, self.high = float(np.minimum(self.low, low)) + 0, float(np.maximum(self.high, high)) + 0
+
+    def add(self, values: np.ndarray, *, histogram: bool = True) -> None:
+        flat = np.asarray(values, np.float32).ravel("K")
+        self._stretch(flat.min(initial=np.inf), flat.max(initial=-np.inf))
+        for start in range(0, flat.size if histogram else 0, _CHUNK):
+            np.add.at(self.counts, (flat[start : start + _CHUNK].view(np.uint32) >> 16).astype(np.intp), 1)
 
     def merge(self, other: "Statistics") -> None:
-        # NumPy's extremes keep a NaN whichever side it comes from. Adding 0 turns -0.0 into 0.0.
-        self.low, self.high = float(np.minimum(self.low, other.low)) + 0, float(np.maximum(self.high, other.high)) + 0
+        self._stretch(other.low, other.high)
         used = np.flatnonzero(other.counts != 0)  # pages of bins that are never written take no memory
         self.counts[used] += other.counts[used]
+        if other.channels:
+            self.add_channels(other.channels)
+
+    def add_channels(self, channels: Channels) -> None:
+        self.channels = self.channels.merged(channels) if self.channels else channels
 
     @property
     def finite(self) -> bool:

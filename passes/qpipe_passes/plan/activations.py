@@ -5,13 +5,12 @@ its way from one such op to another.
 """
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from torch_mlir import ir
 
 from qpipe_dialect import ops
-from qpipe_dialect.attributes import write
+from qpipe_dialect.attributes import read, write
 from qpipe_dialect.verifiers import MAX_INTEGER_DEPTH
 from qpipe_dialect.weight_ops import integer_form
 from qpipe_passes.dynamic import separable_axes
@@ -60,6 +59,19 @@ def _why_no_product(op: Any, options: ActivationOptions) -> str | None:
     return "run-time scales need a constant weight" if options.scales == "dynamic" else why_not_batched(op)
 
 
+def is_rounded(value: ir.Value) -> bool:
+    return isinstance(producer(value), ops.Dequantize | ops.DynamicDequantize)
+
+
+def why_no_range(statistics: Mapping[str, Statistics], *values: ir.Value) -> str | None:
+    for name in (str(name_of(value)) for value in values):
+        if (seen := statistics.get(name)) is None:
+            return f"the statistics have no range for {name!r}"
+        if not seen.finite or max(-seen.low, seen.high) > _MASK_VALUE:
+            return f"calibration found NaN, infinity or a mask in {name!r}"
+    return None
+
+
 class _Planner:
     def __init__(self, program: Program, statistics: Mapping[str, Statistics]) -> None:
         self.program, self.statistics, self.candidates = program, statistics, Candidates(program)
@@ -69,13 +81,7 @@ class _Planner:
         self.marks: list[tuple[Any, str, list[Share]]] = []  # written last, when no more groups are joined
 
     def why_no_range(self, *values: ir.Value) -> str | None:
-        for name in (str(name_of(value)) for value in values):
-            if name not in self.statistics:
-                return f"the statistics have no range for {name!r}"
-            statistics = self.statistics[name]
-            if not statistics.finite or max(-statistics.low, statistics.high) > _MASK_VALUE:
-                return f"calibration found NaN, infinity or a mask in {name!r}"
-        return None
+        return why_no_range(self.statistics, *values)
 
     def why_not(self, op: Any, options: ActivationOptions, choices: Choices) -> str | None:
         chain = self.candidates.multiplying.get(op)
@@ -87,7 +93,7 @@ class _Planner:
             return "it is inside an If or a Loop, where activations stay float"
         if isinstance(chain, Contraction) and (reason := _why_not_rounded(chain, choices)):
             return reason
-        return self.why_no_range(*coded_operands(chain)) if options.scales == "static" else None
+        return self.why_no_range(*coded_operands(chain)) if options.needs_statistics else None
 
     def share(self, value: ir.Value, options: ActivationOptions) -> Share:
         """The group that a value is already rounded by, or else one from its own statistics."""
@@ -169,13 +175,13 @@ def plan_activations(program: Program, choices: Choices, statistics: Mapping[str
     """Runs after `plan_weights`, since integer sums need quantized weights."""
     planner, integer = _Planner(program, statistics), {}
     for op in program.all_ops():
-        if kind(op) not in CONTRACTIONS or isinstance(producer(op.operands[0]), ops.Dequantize | ops.DynamicDequantize):
+        if kind(op) not in CONTRACTIONS or is_rounded(op.operands[0]):
             continue
         options = choices.activations_for(node_of(op))
         write(op, SKIP, reason := planner.why_not(op, options, choices))
-        if reason is None and options.scales == "dynamic":
-            write(op, DYNAMIC, separable_axes(op))
-        elif reason is None:  # `products` says nothing about codes, so it must not keep groups apart
-            integer[planner.candidates.multiplying[op]] = replace(options, products=False)
+        is_dynamic = options.scales == "dynamic" or read(op, DYNAMIC) is not None
+        write(op, DYNAMIC, separable_axes(op) if is_dynamic and reason is None else None)
+        if reason is None and not is_dynamic:
+            integer[planner.candidates.multiplying[op]] = options.rounding
     planner.place(integer)
     planner.record()

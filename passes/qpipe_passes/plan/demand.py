@@ -6,7 +6,7 @@ from typing import Any
 from torch_mlir import ir
 
 from qpipe_dialect.tensors import is_float32
-from qpipe_passes.graph import is_constant, kind, name_of, only_user, producer
+from qpipe_passes.graph import is_constant, kind, only_user, producer
 from qpipe_passes.op_table import CLAMPS, moved_operands
 from qpipe_passes.patterns import (
     CHANNEL_STEPS,
@@ -79,17 +79,3 @@ class Candidates:
             for value in sources:
                 wanted.setdefault(value, options)
         return wanted
-
-
-def observed_tensors(program: Program) -> list[str]:
-    """The tensors whose statistics any recipe may need."""
-    candidates = Candidates(program)
-    multiplying = list(candidates.multiplying.values())
-    wanted = candidates.demand(dict.fromkeys(multiplying, ActivationOptions()))
-    values = [value for chain in multiplying for value in coded_operands(chain)]
-    values += [own_result(chain).result for chain in multiplying if kind(chain.op) == "Conv"]
-    ends = [chain.last for chain in (*multiplying, *candidates.connecting.values())]
-    ends += [op for op in program.ops() if kind(op) == "Concat"]
-    values += [op.result for op in ends if op.result in wanted]
-    names = (name_of(value) for value in values if is_float32(value) and not is_constant(value))
-    return list(dict.fromkeys(name for name in names if name))

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from qpipe_dialect.tensors import static_shape
 from qpipe_passes.graph import is_constant, kind, name_of, node_name, producer
 from qpipe_passes.op_table import CONTRACTIONS, weight_axes
 from qpipe_passes.plan.options import Node
@@ -13,7 +14,9 @@ def node_of(op: Any) -> Node:
     weight = weights[-1] if weights else None
     while weight is not None and kind(producer(weight)) == "Transpose":
         weight = producer(weight).operands[0]
-    return Node(node_name(op), kind(op), None if weight is None else name_of(weight))
+    if weight is None:
+        return Node(node_name(op), kind(op))
+    return Node(node_name(op), kind(op), name_of(weight), static_shape(weight))
 
 
 def plannable_nodes(program: Program) -> list[Node]:

@@ -8,12 +8,23 @@ from qpipe_passes.weights.options import WeightOptions
 
 @dataclass(frozen=True)
 class ActivationOptions:
-    scales: Literal["static", "dynamic", "none"] = "none"
+    scales: Literal["auto", "static", "dynamic", "none"] = "none"  # auto: static, but dynamic where that would hurt
     observer: Literal["minmax", "percentile", "entropy", "mse"] = "minmax"
     percentile: Annotated[float, 50, 100] = 99.999
     symmetric: bool = False
     signed: bool | None = None  # int8 if symmetric, else uint8
     products: bool = False  # also quantize products of two computed tensors, such as attention's
+    equalize: bool = True
+    correct_bias: bool = True
+
+    @property
+    def needs_statistics(self) -> bool:
+        return self.scales in ("auto", "static")
+
+    @property
+    def rounding(self) -> "ActivationOptions":
+        """Only what decides a static range and its codes, so that nothing else keeps two roundings apart."""
+        return ActivationOptions("static", self.observer, self.percentile, self.symmetric, self.signed)
 
 
 @dataclass(frozen=True)
@@ -23,6 +34,7 @@ class Node:
     name: str
     op_type: str
     weight: str | None = None
+    shape: tuple[int, ...] = ()  # of the weight, as it is stored
 
 
 class Choices(Protocol):

@@ -10,6 +10,7 @@ OPERANDS = "qpipe.operands"  # on a node: for each operand, the group that round
 DYNAMIC = "qpipe.dynamic"  # on a node: its input takes a run-time scale for each position along this many first axes
 RESULT = "qpipe.result"  # on a node: the group that rounds its result for all users
 COVERED_BY = "qpipe.covered_by"  # on a node: the tensor whose one rounding stands for that of this node's result too
+MEANS = "qpipe.means"  # on a contraction: the means of the channels of its input, and of its result less the bias
 RANGES = "qpipe.ranges"  # on a contraction: what recalibration measured
 SPARE = "qpipe.spare"  # on a node: a group for its unrounded result, for runtimes whose convolution must write codes
 

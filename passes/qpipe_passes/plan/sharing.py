@@ -10,16 +10,21 @@ from qpipe_passes.numerics.statistics import Statistics
 from qpipe_passes.plan.options import ActivationOptions
 
 
-def _observe(statistics: Statistics, options: ActivationOptions, codes: Codes) -> tuple[float, float]:
-    match options.observer:
-        case "minmax":
-            return observers.minmax(statistics)
+def codes_for(options: ActivationOptions) -> Codes:
+    return Codes(8, options.symmetric if options.signed is None else options.signed, options.symmetric)
+
+
+def observe(statistics: Statistics, options: ActivationOptions) -> tuple[float, float]:
+    """An equalized tensor has no histogram: the observer has had its say on the tensor before it."""
+    codes = codes_for(options)
+    match options.observer if statistics.counts.any() else "minmax":
         case "percentile":
             return observers.percentile(statistics, options.percentile)
         case "entropy":
             return observers.entropy(statistics, codes)
         case "mse":
             return observers.mse(statistics, codes)
+    return observers.minmax(statistics)
 
 
 @dataclass(eq=False)
@@ -44,7 +49,5 @@ class Share:
             small.parent = large
 
     def quantization(self, statistics: Mapping[str, Statistics]) -> Quantization:
-        options = self.options
-        codes = Codes(8, options.symmetric if options.signed is None else options.signed, options.symmetric)
-        lows, highs = zip(*(_observe(statistics[name], options, codes) for name in self.root.tensors), strict=True)
-        return activation_parameters(min(lows), max(highs), codes)
+        lows, highs = zip(*(observe(statistics[name], self.options) for name in self.root.tensors), strict=True)
+        return activation_parameters(min(lows), max(highs), codes_for(self.options))

@@ -11,9 +11,10 @@ from qpipe_passes.graph import literal, onnx_op, quantize, transpose
 
 
 def expand_layer_norm(op: Any) -> list[ir.Value]:
-    values = onnx_op("LayerNormalization", op.operands, op.input.type, axis=-1, epsilon=read(op, "epsilon"))
+    values = onnx_op("LayerNormalization", op.operands[:3], op.input.type, axis=-1, epsilon=read(op, "epsilon"))
     quantization = read(op, "quantization")
-    return [values, quantize(values, quantization)] if quantization else [values]
+    scaled = values if op.factors is None else onnx_op("Mul", [values, op.factors], values.type)
+    return [values, quantize(scaled, quantization)] if quantization else [values]
 
 
 def expand_attention(op: Any) -> list[ir.Value]:
