@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from qpipe_dialect.packing import pack
 
+from qpipe_dialect.packing import pack
 from qpipe_passes.lower.control import fold, for_
 from qpipe_passes.lower.cpu.decoding import DecodingPanels, Scaling, pack_fields
 from qpipe_passes.lower.cpu.memory import Buffer

@@ -1,22 +1,37 @@
 """The kernel for attention, in float32.
 
 A unit of work is one head and a panel of queries. Its scores are kept as [key, query], so that vectors run along the
-queries and the softmax needs no sums across lanes.
+queries and the softmax needs no sums across lanes. The head's keys and values are copied together first: where they
+lie, their stride maps them to a few sets of the cache.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
-from qpipe_dialect.records import Step
 
-from qpipe_passes.lower.control import fold, for_, in_chunks
+from qpipe_dialect.records import Step
+from qpipe_passes.lower.control import branch, fold, for_, in_chunks
 from qpipe_passes.lower.cpu.isa import Isa
 from qpipe_passes.lower.cpu.kernel import Kernel, share
 from qpipe_passes.lower.cpu.memory import Buffer
 from qpipe_passes.lower.cpu.results import finished
-from qpipe_passes.lower.expr import Expr, Index, ceil_div, constant, fma, maximum, minimum, product, ravel, unravel
+from qpipe_passes.lower.expr import (
+    Expr,
+    Index,
+    ceil_div,
+    constant,
+    fma,
+    maximum,
+    minimum,
+    product,
+    ravel,
+    round_up,
+    unravel,
+)
 from qpipe_passes.lower.functions import exp_of_negative
+
+_AHEAD = 8  # tokens
 
 
 def panel_width(isa: Isa) -> int:
@@ -67,6 +82,32 @@ class AttentionKernel(Kernel):
     tokens_first: tuple[bool, ...]
     steps: tuple[Step, ...]
 
+    @property
+    def _key_tile(self) -> int:
+        return self.isa.registers * 3 // 8
+
+    def scratch(self, keys: Index, features: Index, value_features: Index) -> Index:
+        """In floats: a panel's factors, queries and scores, then the head's values and keys."""
+        panel = panel_width(self.isa) * (1 + features + keys)
+        return 4 * (panel + (features + value_features) * round_up(keys, self._key_tile))
+
+    def _gathered(self, tokens: _Tokens, target: Buffer, is_new: Expr) -> _Tokens:
+        """A short last tile repeats its last token."""
+        length = product(tokens.buffer.shape[3:])
+
+        def copy() -> None:
+            with for_(0, round_up(tokens.count, self._key_tile)) as token:
+                row = tokens[minimum(token, tokens.count - 1)]
+                tokens[token + _AHEAD].prefetch(0, level=1)
+
+                def move(at: Index, lanes: int) -> None:
+                    target[token * length + at] = row.load(at, lanes)
+
+                in_chunks(length, 4 * self.isa.lanes, move)
+
+        branch(is_new, copy)
+        return _Tokens(replace(target, shape=tokens.buffer.shape), tokens.count, length)
+
     def _head(self, buffer: Buffer, which: int, batch: Expr, head: Expr) -> _Tokens:
         if self.tokens_first[which]:
             return _Tokens(
@@ -90,11 +131,12 @@ class AttentionKernel(Kernel):
 
     def _score(self, key: _Tokens, queries: Buffer, mask: Callable[[Expr], Expr] | None, scores: Buffer) -> Expr:
         """Writes the scores, and returns the largest of each query."""
-        width, height = panel_width(self.isa), self.isa.registers * 3 // 8
+        width, height = panel_width(self.isa), self._key_tile
 
         def tile(top: Expr, largest: list[Expr]) -> list[Expr]:
             tokens = [minimum(top + row, key.count - 1) for row in range(height)]
-            rows = [key[token].__getitem__ for token in tokens]
+            first = key[top]
+            rows = [lambda step, row=row: (first + step)[row * key.stride] for row in range(height)]
             totals = _products(key.buffer.shape[3], rows, lambda step: queries.load(step * width, width), width)
             for token, total in zip(tokens, totals, strict=True):
                 scores[token * width] = score = total if mask is None else total + mask(token)
@@ -109,7 +151,7 @@ class AttentionKernel(Kernel):
         with for_(0, count, height) as top:
 
             def tile(feature: Index, lanes: int) -> None:
-                rows = [lambda token, row=row: weights[token * width + top + row] for row in range(height)]
+                rows = [lambda token, row=row: (weights + (token * width + top))[row] for row in range(height)]
                 totals = _products(value.count, rows, lambda token: value[token].load(feature, lanes), lanes)
                 for row, total in enumerate(totals):
                     query = minimum(top + row, count - 1)
@@ -123,11 +165,16 @@ class AttentionKernel(Kernel):
         factors = scratch.view(np.float32)
         queries, scores = factors + width, factors + (1 + features) * width
         units = (batches, heads, ceil_div(tokens, width))
-        with for_(*share(product(units))) as unit:
+        start, stop = share(product(units))
+        with for_(start, stop) as unit:
             batch, head, panel = unravel(unit, units)
             query, key, value, result = (
                 self._head(each, at, batch, head) for at, each in enumerate(inputs[:3] + outputs)
             )
+
+            is_new, copies = panel.equals(0) | unit.equals(start), scores + key.count * width
+            value = self._gathered(value, copies, is_new)
+            key = self._gathered(key, copies + round_up(key.count, self._key_tile) * value.stride, is_new)
 
             def mask(token: Expr) -> Expr:
                 # An axis of length 1 is broadcast, and a dynamic one may turn out to be so.

@@ -5,8 +5,8 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, TypeVar
 
 import numpy as np
-from qpipe_dialect.records import Quantization, Step
 
+from qpipe_dialect.records import Quantization, Step
 from qpipe_passes.lower.expr import Expr
 
 Holder = TypeVar("Holder")

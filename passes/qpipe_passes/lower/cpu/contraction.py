@@ -8,8 +8,8 @@ for each block of rows: load it
 from dataclasses import dataclass
 
 import numpy as np
-from qpipe_dialect.records import Step
 
+from qpipe_dialect.records import Step
 from qpipe_passes.lower import epilogue
 from qpipe_passes.lower.contraction import as_type
 from qpipe_passes.lower.control import branch, fold, for_
@@ -72,7 +72,9 @@ class ContractionKernel(Kernel):
         rows = [self._row(top, row) for row in range(count)]
         if not self.in_place:
             return Tile(count, 1, lambda _: rows)
-        return Tile(count, self.loader.taps, lambda tap: [Buffer.at(row[tap], self.panels.dot.row_type) for row in rows])
+        return Tile(
+            count, self.loader.taps, lambda tap: [Buffer.at(row[tap], self.panels.dot.row_type) for row in rows]
+        )
 
     def _prefetch(self, tensors: list[Buffer], top: Expr, count: Index, column: Expr) -> None:
         """What a tile's epilogue reads and writes arrives while the tile is multiplied."""
@@ -155,13 +157,23 @@ class ContractionKernel(Kernel):
 
                 def row_by_row() -> None:
                     with for_(0, count) as row:
-                        store(self.panels.row_sums(weights, number, self._tile(scratch, row, 1)), top, row, 1, group, panel)
+                        store(
+                            self.panels.row_sums(weights, number, self._tile(scratch, row, 1)),
+                            top,
+                            row,
+                            1,
+                            group,
+                            panel,
+                        )
 
                 def in_tiles() -> None:
                     self.panels.prepare(weights, number, spare)
                     with for_(0, ceil_div(count, self.tile_rows)) as tile:
                         first = tile * self.tile_rows
-                        loaded, height = self._tile(scratch, first, self.tile_rows), minimum(count - first, self.tile_rows)
+                        loaded, height = (
+                            self._tile(scratch, first, self.tile_rows),
+                            minimum(count - first, self.tile_rows),
+                        )
                         like_result = [each for each in (result, *extras) if len(each.shape) > 1]
                         self._prefetch(like_result, top + first, height, column_of(group, panel))
                         sums = self.panels.sums(weights, number, spare, loaded, tile, self.tiles)

@@ -58,6 +58,7 @@ class Dot:
 
 
 FLOAT = Dot(lambda _, total, x, weights: fma(x, weights, total), np.float32, np.float32, np.float32, 0)
+WIDE = Dot(lambda _, total, x, weights: total + x * weights, np.int32, np.int32, np.int32, 1)
 VNNI = Dot(_vpdpbusd, np.uint8, np.int8, np.int32, 0)
 BYTE_PAIRS = Dot(_vpmaddubsw, np.uint8, np.int8, np.int32, 2, saturates=True)
 WORD_PAIRS = Dot(_vpmaddwd, np.int16, np.int16, np.int32, 1)

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from qpipe_dialect.records import Quantization
 
+from qpipe_dialect.records import Quantization
 from qpipe_passes.lower.control import fold, for_, in_chunks
 from qpipe_passes.lower.cpu.kernel import Kernel, share
 from qpipe_passes.lower.cpu.memory import Buffer

@@ -7,8 +7,8 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from qpipe_dialect.records import Window
 
+from qpipe_dialect.records import Window
 from qpipe_passes.lower.contraction import as_type
 from qpipe_passes.lower.control import branch, for_
 from qpipe_passes.lower.cpu.memory import Buffer
@@ -52,7 +52,7 @@ class Loader:
         if whole < length:
             move(length - lanes)
 
-    def point(self, source: Buffer, result: Buffer, row: Expr, group: Expr, table: Buffer, padding: Buffer) -> None:
+    def point(self, source: Buffer, result: Buffer, row: Expr, group: Index, table: Buffer, padding: Buffer) -> None:
         """Writes the address of each tap's channels, or that of `padding`. The input is then read where it lies."""
         if (window := self.window) is None:
             table[0] = (source + row * self.depth).address

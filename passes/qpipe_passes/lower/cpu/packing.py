@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+
 from qpipe_dialect import weight_ops
 from qpipe_dialect.attributes import read
 from qpipe_dialect.tensors import dtype_of, static_shape
-
 from qpipe_passes.graph import producer
 from qpipe_passes.lower.contraction import Matrix
 from qpipe_passes.lower.cpu import tiling

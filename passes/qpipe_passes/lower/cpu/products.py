@@ -4,21 +4,21 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from torch_mlir import ir
+
 from qpipe_dialect import ops
 from qpipe_dialect.attributes import read
 from qpipe_dialect.records import Step, Window
 from qpipe_dialect.tensors import dtype_of, shape_of
-from torch_mlir import ir
-
 from qpipe_passes.graph import is_constant, kind, producer, users
 from qpipe_passes.lower import matrices
 from qpipe_passes.lower.contraction import Contraction, IntegerWeights, Matrix, as_type, check_sizes, zero_point_as
 from qpipe_passes.lower.cpu import tiling
 from qpipe_passes.lower.cpu.affine_panels import AffinePanels
-from qpipe_passes.lower.cpu.channelwise import DepthwiseKernel
 from qpipe_passes.lower.cpu.contraction import ContractionKernel
 from qpipe_passes.lower.cpu.decoding import DecodingPanels
-from qpipe_passes.lower.cpu.isa import FLOAT, Isa
+from qpipe_passes.lower.cpu.depthwise import DepthwiseKernel, pack_taps
+from qpipe_passes.lower.cpu.isa import FLOAT, WIDE, Isa
 from qpipe_passes.lower.cpu.loader import Loader
 from qpipe_passes.lower.cpu.packing import Packed, pack_dense, pack_floats, plain_panels
 from qpipe_passes.lower.cpu.panels import Panels
@@ -85,18 +85,30 @@ def _general(
 
 
 def _depthwise(lowering: Lowering, isa: Isa, contraction: Contraction, window: Window) -> list[Tensor]:
-    steps, extras = contraction.steps, contraction.extras
+    steps, extras, dot = contraction.steps, contraction.extras, FLOAT
     if contraction.op.is_integer:
-        integers = IntegerWeights.of(lowering, contraction)
-        weights = (integers.codes + integers.shifts[..., None]).astype(np.int16 if integers.shifts.any() else np.int8)
-        steps, extras = integers.scaling(lowering, contraction)
-    else:  # compressed or not, these weights are too few to be worth decoding on each call
+        integers, dot = IntegerWeights.of(lowering, contraction), isa.exact_dot
+        if integers.shifts.any():
+            whole = (integers.codes + integers.shifts[..., None]).astype(np.int16)
+            integers, dot = IntegerWeights(whole, np.zeros_like(integers.shifts), integers.scales), WIDE
+        weights, (steps, extras) = (
+            integers.codes,
+            integers.epilogue(lowering, contraction, contraction.zero_point(dot.row_type)),
+        )
+    else:
         weights = contraction.arrange(lowering.program.array(contraction.op.weight))
-    kernel = DepthwiseKernel(isa, window, contraction.zero_point(np.int32), steps)
-    inputs = [contraction.source, lowering.parameter(weights[:, 0].T), *contraction.run_time, *extras]
-    return kernel.launch(
-        lowering, inputs, [(contraction.shape, contraction.dtype)], work=kernel.work(contraction.shape)
-    )
+    if not matrices.is_stored_plainly(contraction):
+        lowering.program.notice(contraction.op, f"its {weights.size} depthwise weights are stored decoded, for speed")
+    loader = Loader(window, 1, contraction.groups * contraction.depth, 4 * isa.lanes)
+    kernel = DepthwiseKernel(isa, loader, dot, contraction.zero_point(np.int32) if loader.pads else 0, steps)
+    inputs = [
+        contraction.source,
+        lowering.parameter(pack_taps(isa, dot, weights[:, 0])),
+        *contraction.run_time,
+        *extras,
+    ]
+    outputs, work = [(contraction.shape, contraction.dtype)], 8 * product(contraction.shape) * loader.taps
+    return kernel.launch(lowering, inputs, outputs, work=work, scratch=kernel.scratch)
 
 
 def _gathers(weight: ir.Value) -> list[Any]:

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from qpipe_dialect.records import Quantization, Step
 
+from qpipe_dialect.records import Quantization, Step
 from qpipe_passes.lower import epilogue
 from qpipe_passes.lower.cpu.isa import Isa
 from qpipe_passes.lower.cpu.memory import Buffer
@@ -24,7 +24,9 @@ def _to_integers(x: Expr) -> Expr:
 def _saturated(name: str, first: Expr, second: Expr, dtype: str) -> Expr:
     lanes = first.lanes or 0
     wide = lanes * first.dtype.itemsize == 64
-    return intrinsic(f"llvm.x86.avx512.{name}.512" if wide else f"llvm.x86.avx2.{name}", [first, second], dtype, 2 * lanes)
+    return intrinsic(
+        f"llvm.x86.avx512.{name}.512" if wide else f"llvm.x86.avx2.{name}", [first, second], dtype, 2 * lanes
+    )
 
 
 def quantize(isa: Isa, x: Expr, quantization: Quantization) -> Expr:

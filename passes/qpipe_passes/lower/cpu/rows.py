@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 import numpy as np
-from qpipe_dialect.records import Step
 
+from qpipe_dialect.records import Step
 from qpipe_passes.lower import epilogue
 from qpipe_passes.lower.control import fold, for_, in_chunks
 from qpipe_passes.lower.cpu.kernel import Kernel, share
@@ -24,7 +24,9 @@ class ElementwiseKernel(Kernel):
         with for_(*share(product(source.shape[:-1]))) as row:
 
             def run(at: Index, lanes: int) -> None:
-                store_results(self.isa, source.load(row * length + at, lanes), self.steps, inputs[1:], outputs[0], row, at)
+                store_results(
+                    self.isa, source.load(row * length + at, lanes), self.steps, inputs[1:], outputs[0], row, at
+                )
 
             in_chunks(length, 4 * self.isa.lanes, run)
 

@@ -4,17 +4,17 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+
 from qpipe_dialect import ops
 from qpipe_dialect.attributes import read
 from qpipe_dialect.tensors import dtype_of, shape_of
-
 from qpipe_passes.graph import kind
 from qpipe_passes.lower.contraction import check_sizes, windowed_shape
 from qpipe_passes.lower.cpu import products
 from qpipe_passes.lower.cpu.attention import AttentionKernel, panel_width
-from qpipe_passes.lower.cpu.channelwise import MaxPoolKernel
 from qpipe_passes.lower.cpu.isa import Isa
 from qpipe_passes.lower.cpu.layer_norm import LayerNormKernel
+from qpipe_passes.lower.cpu.max_pool import MaxPoolKernel
 from qpipe_passes.lower.cpu.rows import DynamicQuantizeKernel, ElementwiseKernel
 from qpipe_passes.lower.expr import minimum, product, round_up
 from qpipe_passes.lower.portable.rounding import elementwise_operands, elementwise_steps
@@ -43,7 +43,9 @@ def lower_dynamic_quantize(lowering: Lowering, isa: Isa, op: Any) -> list[Tensor
 def lower_max_pool(lowering: Lowering, isa: Isa, op: Any) -> list[Tensor]:
     source, kernel = Tensor.of(op.input), MaxPoolKernel(isa, read(op, "window"))
     shape = windowed_shape(op, source, kernel.window, source.shape[-1])
-    return kernel.launch(lowering, [source], [(shape, source.dtype)], work=kernel.work(shape))
+    return kernel.launch(
+        lowering, [source], [(shape, source.dtype)], work=product(shape) * product(kernel.window.sizes)
+    )
 
 
 def lower_layer_norm(lowering: Lowering, isa: Isa, op: Any) -> list[Tensor]:
@@ -74,7 +76,7 @@ def lower_attention(lowering: Lowering, isa: Isa, op: Any) -> list[Tensor]:
         inputs.append(_keys_first(Tensor.of(op.mask), query[2], width))
     kernel = AttentionKernel(isa, read(op, "scale"), tokens_first, read(op, "epilogue"))
     outputs = [(arranged((*query[:3], value[3]), 3), dtype_of(op.output))]
-    scratch = 4 * width * (1 + query[3] + key[2])
+    scratch = kernel.scratch(key[2], query[3], value[3])
     return kernel.launch(lowering, inputs, outputs, work=8 * product(query) * key[2], scratch=scratch)
 
 
