@@ -81,7 +81,8 @@ class Cases:
         if zero_point is True:
             zero_point = self.weight(self.random(counts, dtype_of(codes)) >> 8 - bits, bits)
         kind = tensor_type(shape_of(codes), np.float32)
-        return ops.AffineDequantize(codes, scales, zero_point, to_attribute(block), kind).output
+        mask = getattr(codes.owner, "mask", None) if zero_point is not None else None
+        return ops.AffineDequantize(codes, scales, zero_point, to_attribute(block), kind, mask=mask).output
 
     def table(self, shape, block, bits, dtype=np.float16, length=1, indices=None, table=None):
         counts = [-(-size // step) if step else 1 for size, step in zip(shape, block, strict=True)]

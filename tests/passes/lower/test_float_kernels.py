@@ -41,6 +41,18 @@ def table(bits, group, dtype=np.float16, length=1, scaled=False):
     return make
 
 
+def pruned_half(cases, shape):
+    return Cast(cases.sparse(shape, np.float16), tensor_type(shape, np.float32)).output
+
+
+def pruned_affine(cases, shape):
+    return cases.affine(cases.sparse(shape, np.int8, 4), [1, 3, 0, 0], True, 4)
+
+
+def pruned_table(cases, shape):
+    return cases.affine(cases.table(shape, [16, 0], 3, indices=cases.sparse(shape, np.uint8, 3)), [1, 0], scale=1)
+
+
 def product(cases, weight, shape, columns, dynamic=(), **options):
     win = options.get("win")
     sizes = (columns, shape[-1] // options.get("groups", 1), *(win.sizes if win else ()))
@@ -112,6 +124,11 @@ BUILDERS = {
     "odd_blocks": case(product, affine(4, (1, 5)), (4, 23), 7),
     "vector_table": case(product, table(4, 0, length=2), (4, 23), 7),
     "pruned": case(product, lambda cases, shape: cases.sparse(shape, np.float32), (4, 23), 7),
+    "pruned_float16_one_row": case(product, pruned_half, (1, 23), 37),
+    "pruned_int4_convolution": case(product, pruned_affine, (1, 7, 6, 7), 10, win=PADDED),
+    "pruned_table3_any_rows": case(product, pruned_table, (2, 23), 19, dynamic=(0,)),
+    "table_for_each_channel": case(product, table(2, 1), (4, 23), 7),
+    "odd_vectors": case(product, table(4, 0, length=3), (4, 23), 7),
     "tied_int8": case(tied, affine(8, (1, 32), np.int8, None)),
     "tied_int4": case(tied, affine(4, (1, 32))),
     "tied_float16": case(tied, half),
@@ -120,7 +137,7 @@ BUILDERS = {
     "attention": case(attention, 35, 11, (2, 1, 1, 11), (True, True, False, True)),
     "attention_of_any_length": case(attention, 5, 23, (1, 3, 5, 23), (False, False, True, False), dynamic=(0, 2)),
 }
-SLOW = {"odd_blocks", "vector_table", "pruned"}
+SLOW = {"odd_vectors"}
 
 
 @pytest.fixture(scope="module")

@@ -75,6 +75,18 @@ def largest_sums(cases):
     )
 
 
+def decoded(rows, weight):
+    def make(cases):
+        source, coding = cases.input((rows, 23), np.uint8), cases.quantization(np.uint8, 0.01)
+        return cases.contraction(source, weight(cases, (21, 23)), TO_CODES[:1], coding, transposed=True)
+
+    return make
+
+
+def int8_table(cases, shape):
+    return cases.table(shape, [16, 0], 3, table=cases.affine(cases.random((2, 1, 8, 1), np.int8), [1, 0, 0, 0]))
+
+
 def batch_matmul(cases):
     left, right = cases.input((2, 3, 7, 21), np.uint8, (0, 2)), cases.input((2, 3, 21, 19), np.uint8, (0,))
     codings = (to_attribute(cases.quantization(np.uint8, 0.02)) for _ in range(2))
@@ -100,6 +112,9 @@ BUILDERS = {
         for name, (shape, columns, options) in (MATMULS | CONVOLUTIONS).items()
     },
     "largest_sums": largest_sums,
+    "four_bits": decoded(5, lambda cases, shape: cases.affine(cases.random(shape, np.uint8) >> 4, [1, 0], True, 4)),
+    "pruned": decoded(1, lambda cases, shape: cases.affine(cases.sparse(shape, np.uint8), [1, 0], True)),
+    "int8_table": decoded(5, int8_table),
     "batch_matmul": batch_matmul,
     "quantized_add": quantized_add,
     "max_pool": functools.partial(max_pool, dtype=np.int8),

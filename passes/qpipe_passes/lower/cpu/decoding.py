@@ -7,6 +7,7 @@ With many, each panel is decoded once into scratch memory, and the float loop ru
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -47,6 +48,8 @@ def field_at(containers: Sequence[Expr], number: int, bits: int) -> Expr:
 @dataclass(frozen=True)
 class DecodingPanels(Panels):
     """The depth is a whole number of blocks, and a block a whole number of runs. The first buffer holds the runs."""
+
+    decodes: ClassVar[bool] = True
 
     bits: int
     block: int

@@ -46,30 +46,30 @@ def pack_dense(isa: Isa, weights: np.ndarray, rows: Index | None = None) -> Pack
     return Packed(panels, [panels.pack(weights).reshape(-1)])
 
 
-def _axes(matrix: Matrix) -> tuple[int, int]:
+def axes_of(matrix: Matrix) -> tuple[int, int]:
     return matrix.op.output_axis, 1 - matrix.op.output_axis
 
 
-def _varying(parameters: np.ndarray, rank: int) -> set[int]:
+def varying(parameters: np.ndarray, rank: int) -> set[int]:
     return {axis for axis, count in enumerate(parameters.shape[:rank]) if count > 1}
 
 
-def _by_channel(matrix: Matrix, op: Any, parameters: np.ndarray) -> np.ndarray:
+def by_channel(matrix: Matrix, op: Any, parameters: np.ndarray) -> np.ndarray:
     """An op's parameters as [group, column, the rest]."""
-    axis, channels = _axes(matrix)[0], matrix.groups * matrix.columns
+    axis, channels = axes_of(matrix)[0], matrix.groups * matrix.columns
     each = parameters.take(np.arange(channels) // (read(op, "block")[axis] or channels), axis)
     return np.moveaxis(each, axis, 0).reshape(matrix.groups, matrix.columns, -1)
 
 
-def _pack_affine(program: Program, isa: Isa, matrix: Matrix, op: Any) -> Packed | str:
-    bits, shape, axes = read(producer(op.codes), "bits", 8), static_shape(op.output), _axes(matrix)
+def _pack_affine(program: Program, isa: Isa, matrix: Matrix, op: Any) -> Packed | None:
+    bits, shape, axes = read(producer(op.codes), "bits", 8), static_shape(op.output), axes_of(matrix)
     scales, channels, run = program.array(op.scale), shape[axes[1]], 32 // bits
-    if bits not in (2, 4, 8) or dtype_of(op.codes).itemsize > 1 or not _varying(scales, len(shape)) <= set(axes):
-        return "its codes or blocks have an unusual form"
+    if bits not in (2, 4, 8) or dtype_of(op.codes).itemsize > 1 or not varying(scales, len(shape)) <= set(axes):
+        return None
     distinct = scales.shape[axes[1]]
     block = read(op, "block")[axes[1]] if distinct > 1 else round_up(matrix.depth, run)
     if block % run or (distinct > 1 and channels % block and matrix.depth > channels):
-        return f"its blocks are not whole multiples of {run} weights"
+        return None
     offset = np.uint8(2 ** (bits - 1) if dtype_of(op.codes).kind == "i" else 0)
     zero_points = np.zeros(scales.shape, np.uint8) if op.zero_point is None else program.array(op.zero_point)
     zero_points = zero_points.view(np.uint8) + offset
@@ -77,13 +77,13 @@ def _pack_affine(program: Program, isa: Isa, matrix: Matrix, op: Any) -> Packed 
     layout = isa, FLOAT, tiling.panel_vectors(isa, matrix.columns), round_up(matrix.depth, block)
     panels = AffinePanels(*layout, bits, block, distinct, shared)
     codes = matrix.arrange(program.array(op.codes).view(np.uint8) + offset)
-    return Packed(panels, panels.arrays(codes, *(_by_channel(matrix, op, each) for each in (scales, zero_points))))
+    return Packed(panels, panels.arrays(codes, *(by_channel(matrix, op, each) for each in (scales, zero_points))))
 
 
-def _pack_table(program: Program, isa: Isa, matrix: Matrix, op: Any) -> Packed | str:
-    tables, (axis, _) = program.array(op.table), _axes(matrix)
-    if op.vector_length > 1 or not _varying(tables, tables.ndim - 2) <= {axis}:
-        return "its tables hold vectors, or change along the sums"
+def _pack_table(program: Program, isa: Isa, matrix: Matrix, op: Any) -> Packed | None:
+    tables, (axis, _) = program.array(op.table), axes_of(matrix)
+    if op.vector_length > 1 or not varying(tables, tables.ndim - 2) <= {axis}:
+        return None
     panels: ByteTablePanels | WordTablePanels
     if "avx2" in isa.features and isa.lanes == 8:
         steps = round_up(matrix.depth, 2 * run_length(op.bits, 8))
@@ -91,31 +91,29 @@ def _pack_table(program: Program, isa: Isa, matrix: Matrix, op: Any) -> Packed |
     else:
         steps, vectors = round_up(matrix.depth, run_length(op.bits, 32)), tiling.panel_vectors(isa, matrix.columns)
         panels, span = WordTablePanels(isa, FLOAT, vectors, steps, op.bits, steps), isa.lanes
-    numbers = _by_channel(
-        matrix, op, np.arange(math.prod(tables.shape[:-2]), dtype=np.int32).reshape(tables.shape[:-2])
-    )
+    numbers = by_channel(matrix, op, np.arange(math.prod(tables.shape[:-2]), dtype=np.int32).reshape(tables.shape[:-2]))
     numbers = np.pad(numbers[..., 0], ((0, 0), (0, -matrix.columns % panels.width)), "edge").reshape(-1, span)
     if (numbers != numbers[:, :1]).any():
-        return f"its tables are not shared by whole groups of {span} channels"
+        return None
     arrays = panels.arrays(matrix.arrange(program.array(op.indices)), tables.reshape(-1, 2**op.bits))
     return Packed(panels, [*arrays, numbers.reshape(-1)[:: isa.lanes]])
 
 
-def pack_floats(program: Program, isa: Isa, matrix: Matrix) -> Packed | str:
-    """The weight of a contraction with float sums, as compressed as it was stored; or why no kernel decodes it."""
+def pack_floats(program: Program, isa: Isa, matrix: Matrix) -> Packed | None:
+    """The weight of a contraction with float sums, as compressed as it was stored, if it has panels of its own."""
     op, outer = producer(matrix.op.weight), None
     if isinstance(op, weight_ops.AffineDequantize) and isinstance(producer(op.codes), weight_ops.LutToDense):
         scales = program.array(op.scale)
-        if op.zero_point is not None or op.mask is not None or not _varying(scales, scales.ndim) <= {_axes(matrix)[0]}:
-            return "its tables have a scale for each block"
-        op, outer = producer(op.codes), _by_channel(matrix, op, scales).reshape(-1).astype(np.float32)
+        if op.zero_point is not None or op.mask is not None or not varying(scales, scales.ndim) <= {axes_of(matrix)[0]}:
+            return None
+        op, outer = producer(op.codes), by_channel(matrix, op, scales).reshape(-1).astype(np.float32)
     if not isinstance(op, weight_ops.CONSTEXPR):
         return pack_dense(isa, matrix.arrange(program.array(op.result)))
     if isinstance(op, weight_ops.SparseToDense) or isinstance(producer(op.operands[0]), weight_ops.CONSTEXPR):
-        return "it is pruned"
+        return None
     if isinstance(op, weight_ops.Cast):
         return pack_dense(isa, matrix.arrange(program.array(op.input)))
     if isinstance(op, weight_ops.AffineDequantize):
-        return _pack_affine(program, isa, matrix, op) if op.mask is None else "it is pruned"
+        return _pack_affine(program, isa, matrix, op) if op.mask is None else None
     packed = _pack_table(program, isa, matrix, op)
-    return packed if isinstance(packed, str) else Packed(packed.panels, packed.arrays, outer)
+    return packed and Packed(packed.panels, packed.arrays, outer)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -31,6 +31,8 @@ class Tile:
 @dataclass(frozen=True)
 class Panels:
     """[panel, step, column, depth of the dot product]: the order in which the loop reads them."""
+
+    decodes: ClassVar[bool] = False
 
     isa: Isa
     dot: Dot

@@ -16,12 +16,12 @@ from qpipe_passes.lower.contraction import Contraction, IntegerWeights, Matrix, 
 from qpipe_passes.lower.cpu import tiling
 from qpipe_passes.lower.cpu.affine_panels import AffinePanels
 from qpipe_passes.lower.cpu.contraction import ContractionKernel
-from qpipe_passes.lower.cpu.decoding import DecodingPanels
 from qpipe_passes.lower.cpu.depthwise import DepthwiseKernel, pack_taps
 from qpipe_passes.lower.cpu.isa import FLOAT, WIDE, Isa
 from qpipe_passes.lower.cpu.loader import Loader
 from qpipe_passes.lower.cpu.packing import Packed, pack_dense, pack_floats, plain_panels
 from qpipe_passes.lower.cpu.panels import Panels
+from qpipe_passes.lower.cpu.stream_packing import pack_stream
 from qpipe_passes.lower.epilogue import ADD_ROW_SUMS
 from qpipe_passes.lower.expr import Expr, Index, ceil_div, constant, minimum, product, select
 from qpipe_passes.lower.portable.constants import gather_rows
@@ -35,10 +35,9 @@ _MOST_TAPS = 128
 
 
 def _tiles(panels: Panels, rows: Index, weight_bytes: int, taps: int = 1) -> tuple[int, int]:
-    decodes = isinstance(panels, DecodingPanels)
-    few = decodes and isinstance(rows, int) and rows <= tiling.FEW_ROWS
+    few = panels.decodes and isinstance(rows, int) and rows <= tiling.FEW_ROWS
     height = 1 if few else tiling.tile_rows(panels.isa, panels.dot, panels.vectors, rows)
-    return height, tiling.block_tiles(panels.isa, rows, height, 4 * panels.steps // taps, weight_bytes, decodes)
+    return height, tiling.block_tiles(panels.isa, rows, height, 4 * panels.steps // taps, weight_bytes, panels.decodes)
 
 
 def _packed_at_run_time(panels: Panels, sizes: tuple[Index, int, int], element: matrices.Element) -> Tensor:
@@ -55,7 +54,7 @@ def _packed_at_run_time(panels: Panels, sizes: tuple[Index, int, int], element: 
 
 def _reads_in_place(contraction: Contraction, loader: Loader, panels: Panels) -> bool:
     """Whether the input already is what the dot product takes, in runs that are worth a loop each."""
-    if isinstance(panels, DecodingPanels) or contraction.source.dtype != panels.dot.row_type:
+    if panels.decodes or contraction.source.dtype != panels.dot.row_type:
         return False
     if loader.channels % panels.dot.depth or (loader.pads and contraction.run_time):
         return False
@@ -116,20 +115,19 @@ def _gathers(weight: ir.Value) -> list[Any]:
 
 
 def _pack(lowering: Lowering, isa: Isa, contraction: Contraction, integers: IntegerWeights | None) -> Packed | str:
+    """Or why no kernel decodes the weight."""
+    weight, own = contraction.op.weight, None
     if integers is None:
-        packed = pack_floats(lowering.program, isa, contraction)
+        own = pack_floats(lowering.program, isa, contraction)
     elif matrices.is_stored_plainly(contraction):
-        alone = len(users(contraction.op.weight)) == 1
-        packed = pack_dense(isa, integers.codes, product(contraction.shape[:-1]) if alone else None)
-    else:
-        return "integer sums take whole bytes"
-    if isinstance(packed, Packed) and _gathers(contraction.op.weight) and not _serves_gathers(contraction.op, packed):
-        return "a Gather shares it" if isinstance(producer(contraction.op.weight), ops.CONSTEXPR) else packed
-    return packed
+        own = pack_dense(isa, integers.codes, product(contraction.shape[:-1]) if len(users(weight)) == 1 else None)
+    if _gathers(weight) and isinstance(producer(weight), ops.CONSTEXPR) and not _serves_gathers(contraction.op, own):
+        return "a Gather shares it"
+    return own or pack_stream(lowering.program, isa, contraction, integers)
 
 
-def _serves_gathers(op: Any, packed: Packed) -> bool:
-    readable = type(packed.panels) in (Panels, AffinePanels) and packed.panels.dot == FLOAT
+def _serves_gathers(op: Any, packed: Packed | None) -> bool:
+    readable = packed is not None and type(packed.panels) in (Panels, AffinePanels) and packed.panels.dot == FLOAT
     return readable and isinstance(op, ops.MatMul)
 
 
@@ -163,7 +161,7 @@ def lower_tied_gather(lowering: Lowering, isa: Isa, op: Any) -> list[Tensor]:
     if matmul is None or matmul.is_integer:
         return []
     packed, axis = pack_floats(lowering.program, isa, Matrix(matmul)), matmul.output_axis
-    if isinstance(packed, str) or not _serves_gathers(matmul, packed):
+    if packed is None or not _serves_gathers(matmul, packed):
         return []
     tensors = [lowering.packed(array) for array in packed.arrays]
     return [gather_rows(op, lambda at: packed.panels.element(tensors, at[axis], at[1 - axis]))]

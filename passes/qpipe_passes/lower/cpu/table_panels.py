@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from qpipe_passes.lower.cpu.decoding import DecodingPanels, field_at, pack_fields, run_length
+from qpipe_passes.lower.cpu.fields import one_by_one
 from qpipe_passes.lower.cpu.memory import Buffer
-from qpipe_passes.lower.expr import INDEX, Expr, from_lanes, intrinsic, select
+from qpipe_passes.lower.expr import INDEX, Expr, intrinsic, select
 
 _PIECE = 16  # entries that one instruction looks up
 
@@ -19,10 +20,6 @@ def _in_pieces(entries: int, indices: Expr, look_up: Callable[[int], Expr], firs
     half, size = entries // 2, 8 * indices.dtype.itemsize
     upper = (indices << size - half.bit_length()).view(f"int{size}") < 0
     return select(upper, _in_pieces(half, indices, look_up, first + half), _in_pieces(half, indices, look_up, first))
-
-
-def _one_by_one(table: Buffer, indices: Expr) -> Expr:
-    return from_lanes([table[indices.lane(lane).astype(INDEX)] for lane in range(indices.lanes or 0)])
 
 
 @dataclass(frozen=True)
@@ -55,11 +52,11 @@ class WordTablePanels(TablePanels):
 
     def _look_up(self, table: Buffer, indices: Expr) -> Expr:
         if self.isa.lanes != _PIECE:
-            return _one_by_one(table, indices & self.entries - 1).astype(np.float32)
+            return one_by_one(table, indices & self.entries - 1).astype(np.float32)
 
         def piece(first: int) -> Expr:
             if self.isa.plain:
-                return _one_by_one(table + first, indices & _PIECE - 1).astype(np.float32)
+                return one_by_one(table + first, indices & _PIECE - 1).astype(np.float32)
             operands = [table.load(first, _PIECE).astype(np.float32), indices]
             return intrinsic("llvm.x86.avx512.permvar.sf.512", operands, np.float32, _PIECE)
 
@@ -109,7 +106,7 @@ class ByteTablePanels(TablePanels):
 
         def piece(first: int) -> Expr:
             if self.isa.plain:
-                return _one_by_one(table + first, low)
+                return one_by_one(table + first, low)
             both_halves = table.load(first, _PIECE).shuffle([*range(_PIECE)] * 2)
             return intrinsic("llvm.x86.avx2.pshuf.b", [both_halves, low], np.uint8, 32)
 
