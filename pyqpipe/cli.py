@@ -2,12 +2,13 @@
 
 import sys
 import warnings
-from importlib.metadata import version
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from pyqpipe.commands import accuracy, build, describe, measure, speed, use
+from pyqpipe.commands.interrupts import interruptible
 from pyqpipe.commands.sample_options import with_sample_options
 from qpipe_dialect.errors import Error
 
@@ -25,6 +26,8 @@ for command in (
 
 def _show_version(asked: bool) -> None:
     if asked:
+        from importlib.metadata import version
+
         print(f"pyqpipe {version('pyqpipe')}")
         raise typer.Exit
 
@@ -36,10 +39,22 @@ def _program(
     """Make a model smaller and faster, and prove that it still gives the right answers."""
 
 
+def _refuse_code(arguments: list[str]) -> None:
+    for path in map(Path, arguments):
+        if path.suffix.lower() == ".pt2":
+            raise Error(
+                f"{path}: reading a .pt2 file can run code that it holds, so no command does. If you trust the file, "
+                'convert it in Python: pyqpipe.load("model.pt2").save("model.onnx")'
+            )
+
+
 def main() -> None:
     warnings.filterwarnings("ignore", "this recipe has ruined")  # the commands print it among their notices
     try:
-        app(prog_name="pyqpipe")
-    except Error as error:
-        print(f"Error: {error}", file=sys.stderr)
+        with interruptible():
+            _refuse_code(sys.argv[1:])
+            app(prog_name="pyqpipe")
+    except (Error, MemoryError) as error:
+        lack = "Out of memory. Free some, or make the inputs smaller with --shape."
+        print(f"Error: {error if isinstance(error, Error) else lack}", file=sys.stderr)
         sys.exit(2)

@@ -10,7 +10,7 @@ from typing import Any
 
 from pyqpipe.files import StrPath, writing
 from pyqpipe.recipe_files import read_toml, to_toml
-from pyqpipe.recipe_tables import CHANGES, checked_keys, read_changes
+from pyqpipe.recipe_tables import CHANGES, SECTIONS, checked_keys, read_changes
 from qpipe_dialect.errors import Error, suggest
 from qpipe_passes.plan.options import ActivationOptions, Node
 from qpipe_passes.weights.options import PruneOptions, WeightOptions
@@ -23,12 +23,12 @@ PRESETS: dict[str, tuple[WeightOptions, ActivationOptions]] = {
     "w4": (WeightOptions("affine", bits=4, granularity="block", symmetric=False), ActivationOptions()),
     "lut4": (WeightOptions("palettize", bits=4, channel_scales=True), ActivationOptions()),
     "lut6": (WeightOptions("palettize", bits=6, channel_scales=True), ActivationOptions()),
-    "w8a8": (WeightOptions("affine"), ActivationOptions("static")),
+    "w8a8": (WeightOptions("affine"), ActivationOptions("auto")),
     "w8a8-dynamic": (WeightOptions("affine"), ActivationOptions("dynamic")),
 }
 
 Section = Mapping[str, Any] | str | None  # a table, or just its method
-Selector = Callable[[Node], Any]  # false leaves a node alone, a table changes it as an override does
+Selector = Callable[[Node], Any]  # false leaves a node alone, a table of sections changes it
 
 _LOW_BIT = ("affine", "palettize")
 _TABLE_KEYS = {"table", "channel_scales", "vector_size", "int8_table"}
@@ -150,6 +150,11 @@ class Recipe:
     def activations(self) -> ActivationOptions:
         return self._common.activations
 
+    @property
+    def uses_float16(self) -> bool:
+        """Whether any op is asked to compute in float16."""
+        return any(each.get("compute") == "float16" for each in (self._changes, *(o.changes for o in self._overrides)))
+
     @staticmethod
     def of(recipe: "Recipe | StrPath") -> "Recipe":
         """From a preset's name, a file, or a Recipe."""
@@ -217,7 +222,7 @@ class Recipe:
         answer = self.selector(node) if self.selector and node.weight else True
         if isinstance(answer, Mapping):
             where = f"The selector's answer for {node.name}"
-            return options.changed(read_changes(checked_keys(answer, CHANGES, where), where))
+            return options.changed(read_changes(checked_keys(answer, SECTIONS, where), where))
         return options if answer else options.changed(_LEFT_ALONE)
 
     def weights_for(self, node: Node) -> WeightOptions:

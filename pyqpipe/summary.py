@@ -14,11 +14,14 @@ from qpipe_passes import pipeline
 from qpipe_passes.graph import SKIP, kind, node_name, onnx_attribute
 from qpipe_passes.op_table import CONTRACTIONS
 from qpipe_passes.program import Program
+from qpipe_passes.weights.float16 import FLOAT32
+
+_HEADS = {"weight": "Not compressed", "node": "Not in integers", "float32": "Not in float16"}
 
 
 @dataclass(frozen=True)
 class Skip:
-    kind: str  # "weight" for one that is not compressed, "node" for one that stays in float
+    kind: str  # "weight" for one that is not compressed, "node" for one not in integers, "float32" if not in float16
     name: str
     reason: str
 
@@ -51,7 +54,7 @@ class Summary:
         for skip in self.skips:
             names[skip.kind, skip.reason].append(skip.name)
         for (what, reason), group in names.items():
-            lines.append(f"{'Not compressed' if what == 'weight' else 'Not in integers'}, because {reason}:")
+            lines.append(f"{_HEADS[what]}, because {reason}:")
             indents: Any = {"initial_indent": "  ", "subsequent_indent": "  "}
             lines += textwrap.wrap(", ".join(group), 110, break_long_words=False, break_on_hyphens=False, **indents)
         return "\n".join([*lines, *(f"Notice: {notice}" for notice in self.notices)])
@@ -75,10 +78,11 @@ def multiplies(op: Any) -> int:
 
 def summarize(program: Program) -> Summary:
     skips = tuple(
-        Skip("weight" if isinstance(op, ops.Weight) else "node", node_name(op), reason)
+        Skip("weight" if isinstance(op, (ops.Weight, *ops.CONSTEXPR)) else "node", node_name(op), reason)
         for op in program.all_ops()
         if (reason := read(op, SKIP))
     )
+    skips += tuple(Skip("float32", node_name(op), reason) for op in program.all_ops() if (reason := read(op, FLOAT32)))
     fused = pipeline.run(program, "fuse")  # counts what will really run
     counts = [(multiplies(op), dtype_of(op.operands[0]).kind != "f") for op in fused.all_ops() if multiplies(op)]
     return Summary(

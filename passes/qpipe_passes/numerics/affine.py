@@ -10,6 +10,8 @@ from qpipe_dialect.blocks import reduce_blocks, spread
 from qpipe_dialect.records import MIN_SCALE, Quantization
 
 _SLAB = 1 << 20  # elements that are worked on at once, to keep float64 copies small
+_CLIPPINGS = 10  # how many ranges are tried for each scale
+_MOST_CLIPPED = {2: 0.75, 4: 0.55, 8: 0.2}  # by bits, the share of a range that may be cut off
 
 
 @dataclass(frozen=True)
@@ -70,13 +72,41 @@ def encode(
     return result
 
 
-def quantize_weight(
-    weight: np.ndarray, block: Sequence[int], codes: Codes
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Codes, scales and zero points. Blocks have many scales, so theirs are float16 where that can hold them."""
+def _clipped(
+    weight: np.ndarray, block: Sequence[int], codes: Codes, importance: np.ndarray, low: np.ndarray, high: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The part of each block's range that gives the least weighted error."""
+    ratios, costs = 1 - _MOST_CLIPPED[codes.bits] * np.linspace(0, 1, _CLIPPINGS) ** 1.5, []
+    unit = max(-low.min(), high.max(), MIN_SCALE)  # squares of the weights themselves could leave float32's range
+    for ratio in ratios:
+        scale, zero_point = parameters(low * ratio, high * ratio, codes)
+        steps, zeros = weight / spread(scale, weight.shape, block), spread(zero_point, weight.shape, block)
+        errors = np.clip(np.rint(steps) + zeros, codes.low, codes.high) - zeros - steps
+        costs.append(reduce_blocks(np.add, errors * errors * importance, block) * np.square(scale / unit))
+    best = ratios[np.argmin(costs, 0)]
+    return low * best, high * best
+
+
+def weight_parameters(
+    weight: np.ndarray, block: Sequence[int], codes: Codes, importance: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Scales and zero points. With the `importance` of each value, ranges are clipped where that pays.
+
+    Blocks have many scales, so theirs are float16 where that can hold them.
+    """
     low, high = reduce_blocks(np.minimum, weight, block), reduce_blocks(np.maximum, weight, block)
+    if importance is not None:
+        low, high = _clipped(weight, block, codes, importance, low, high)
     scale, zero_point = parameters(low, high, codes)
     used = scale[(low != 0) | (high != 0)]
     if max(block) > 1 and used.size and used.max() < 2**15 and np.quantile(used, 0.01) > 2**-20:
-        scale, zero_point = parameters(low, high, codes, np.float16)
+        return parameters(low, high, codes, np.float16)
+    return scale, zero_point
+
+
+def quantize_weight(
+    weight: np.ndarray, block: Sequence[int], codes: Codes
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Codes, scales and zero points."""
+    scale, zero_point = weight_parameters(weight, block, codes)
     return encode(weight, scale, zero_point, block, codes), scale, zero_point

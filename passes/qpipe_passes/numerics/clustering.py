@@ -5,6 +5,7 @@ import numpy as np
 _ROUNDS = 40
 _SCALAR_SAMPLE, _VECTOR_SAMPLE = 1 << 20, 1 << 14  # more points hardly move the entries
 _SLAB = 1 << 20
+_LEAST_MASS = 1e-4
 
 
 def nearest(points: np.ndarray, entries: np.ndarray) -> np.ndarray:
@@ -29,27 +30,32 @@ def uniform(points: np.ndarray, count: int) -> np.ndarray:
     return np.linspace(float(points.min()), float(points.max()), count)[:, None]
 
 
-def _scalar_kmeans(values: np.ndarray, count: int) -> np.ndarray:
+def _scalar_kmeans(values: np.ndarray, count: int, masses: np.ndarray | None) -> np.ndarray:
     """On sorted values a cluster is a slice, so a round of Lloyd's algorithm needs only prefix sums."""
-    values = np.sort(values)
+    if masses is None:
+        values, masses = np.sort(values), np.broadcast_to(np.float32(1), values.shape)
+    else:
+        order = values.argsort()
+        values, masses = values[order], masses[order]
     if len(values) > _SCALAR_SAMPLE:
-        values = values[np.linspace(0, len(values) - 1, _SCALAR_SAMPLE).astype(np.intp)]
-    values = values.astype(np.float64)
+        sample = np.linspace(0, len(values) - 1, _SCALAR_SAMPLE).astype(np.intp)
+        values, masses = values[sample], masses[sample]
+    values, masses = values.astype(np.float64), masses.astype(np.float64)
     gaps = np.diff(values)
     if np.count_nonzero(gaps) < count:
         return np.unique(values)
     # The best entries are about as dense as the cube root of the values' density, which the gaps measure.
-    reach = np.cbrt(gaps * gaps).cumsum()
-    cuts = 1 + reach.searchsorted(np.arange(1, count) * (reach[-1] / count))
-    edges, sums = np.unique([0, *cuts, len(values)]), np.concatenate([[0], values.cumsum()])
+    reach = np.cbrt(gaps * gaps * masses[1:]).cumsum()
+    edges = np.unique([0, *1 + reach.searchsorted(np.arange(1, count) * (reach[-1] / count)), len(values)])
+    sums, weights = (np.concatenate([[0], each.cumsum()]) for each in (values * masses, masses))
     for _ in range(_ROUNDS):
         while len(edges) <= count:  # an entry is unused, so the cluster that spreads most is split
             spans = values[edges[1:] - 1] - values[edges[:-1]]
             worst = (spans * spans * np.diff(edges)).argmax()
             cut = values.searchsorted(values[edges[worst]] + spans[worst] / 2, "right")
             edges = np.insert(edges, worst + 1, cut)
-        totals, sizes = sums[edges], edges[1:] - edges[:-1]
-        centres = (totals[1:] - totals[:-1]) / sizes
+        totals, sizes = sums[edges], weights[edges]
+        centres = (totals[1:] - totals[:-1]) / (sizes[1:] - sizes[:-1])
         moved = np.concatenate([[0], values.searchsorted((centres[1:] + centres[:-1]) / 2), edges[-1:]])
         if (moved == edges).all():
             break
@@ -77,6 +83,10 @@ def _vector_kmeans(points: np.ndarray, count: int) -> np.ndarray:
     return centres
 
 
-def kmeans(points: np.ndarray, count: int) -> np.ndarray:
-    """At most `count` entries."""
-    return _scalar_kmeans(points[:, 0], count)[:, None] if points.shape[1] == 1 else _vector_kmeans(points, count)
+def kmeans(points: np.ndarray, count: int, masses: np.ndarray | None = None) -> np.ndarray:
+    """At most `count` entries. `masses` weigh scalar points."""
+    if points.shape[1] > 1:
+        return _vector_kmeans(points, count)
+    if masses is not None:  # differences of prefix sums would lose a far smaller one
+        masses = masses / masses.max() + _LEAST_MASS if masses.any() else None
+    return _scalar_kmeans(points[:, 0], count, masses)[:, None]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -32,16 +33,23 @@ class Grouping:
             vectors = group.reshape(*group.shape[:axis], -1, self.length, *group.shape[axis + 1 :])
             yield np.moveaxis(vectors, axis + 1, -1).reshape(-1, self.length)
 
+    def table_numbers(self, shape: Sequence[int]) -> np.ndarray:
+        """The table of each vector of channels."""
+        return np.arange(0, shape[self.axis], self.length) // (self.size or shape[self.axis])
+
     def join(self, indices: Sequence[np.ndarray], shape: Sequence[int]) -> np.ndarray:
         layout = (*shape[: self.axis], -1, *shape[self.axis + 1 :])
         return np.concatenate([each.reshape(layout) for each in indices], self.axis)
 
 
 @dataclass(frozen=True)
-class Palette:
-    indices: np.ndarray
-    tables: np.ndarray  # [group, 2**bits, vector length]
-    scales: np.ndarray | None = None  # one for each table, if the tables are int8
+class Tables:
+    entries: np.ndarray  # [group, 2**bits, vector length]
+    used: tuple[int, ...]  # how many entries each has before its padding
+    scales: np.ndarray | None = None  # one for each table, if the entries are int8
+
+    def decoded(self) -> np.ndarray:
+        return self.entries if self.scales is None else self.entries * self.scales
 
 
 def bits_for(entries: int) -> int | None:
@@ -58,14 +66,16 @@ def _stacked(entries: Sequence[np.ndarray], bits: int, *, lossless: bool) -> np.
     return halves if (np.abs(halves - tables).max((1, 2)) <= slack).all() else tables
 
 
-def _choose(points: np.ndarray, method: str, count: int, *, pruned: bool) -> np.ndarray:
+def _choose(points: np.ndarray, method: str, count: int, pruned: bool, masses: np.ndarray | None = None) -> np.ndarray:
     if pruned:
-        kept = points[points[:, 0] != 0]
-        zero = np.zeros((1, 1))
-        return np.concatenate([zero, _choose(kept, method, count - 1, pruned=False)]) if len(kept) else zero
+        kept, zero = points[:, 0] != 0, np.zeros((1, 1))
+        if not kept.any():
+            return zero
+        masses = None if masses is None else masses[kept]
+        return np.concatenate([zero, _choose(points[kept], method, count - 1, False, masses)])
     if method == "unique":
         return clustering.distinct(points)
-    return {"kmeans": clustering.kmeans, "uniform": clustering.uniform}[method](points, count)
+    return clustering.uniform(points, count) if method == "uniform" else clustering.kmeans(points, count, masses)
 
 
 def _assign(points: np.ndarray, entries: np.ndarray, *, pruned: bool) -> np.ndarray:
@@ -76,22 +86,34 @@ def _assign(points: np.ndarray, entries: np.ndarray, *, pruned: bool) -> np.ndar
 
 def unique_bits(weight: np.ndarray, grouping: Grouping, *, pruned: bool) -> int | None:
     """The fewest bits that tell apart the values of every group."""
-    return bits_for(max(len(_choose(points, "unique", 0, pruned=pruned)) for points in grouping.points(weight)))
+    return bits_for(max(len(_choose(points, "unique", 0, pruned)) for points in grouping.points(weight)))
 
 
-def palettize(
-    weight: np.ndarray, grouping: Grouping, method: str, bits: int, *, pruned: bool = False, int8: bool = False
-) -> Palette:
-    """Indices go by the tables as they are stored. If `pruned`, entry 0 is exactly 0, and only zeros take it."""
-    entries = [_choose(points, method, 2**bits, pruned=pruned) for points in grouping.points(weight)]
-    tables = decoded = _stacked(entries, bits, lossless=method == "unique" or int8)
-    scales = None
-    if int8:
-        tables, scales, _ = quantize_weight(tables.astype(np.float32), (1, 0, 0), Codes())
-        decoded = tables * scales
-    groups = zip(grouping.points(weight), decoded, entries, strict=True)
-    indices = [_assign(points, table[: len(used)], pruned=pruned) for points, table, used in groups]
-    return Palette(grouping.join(indices, weight.shape), tables, scales)
+def make_tables(
+    weight: np.ndarray,
+    grouping: Grouping,
+    method: str,
+    bits: int,
+    importance: np.ndarray | None = None,
+    *,
+    pruned: bool = False,
+    int8: bool = False,
+) -> Tables:
+    """If `pruned`, entry 0 is exactly 0. k-means gives more entries to values of more `importance`."""
+    masses = repeat(None) if importance is None else (each.mean(1) for each in grouping.points(importance))
+    groups = zip(grouping.points(weight), masses, strict=False)
+    entries = [_choose(points, method, 2**bits, pruned, mass) for points, mass in groups]
+    stacked, used = _stacked(entries, bits, lossless=method == "unique" or int8), tuple(map(len, entries))
+    if not int8:
+        return Tables(stacked, used)
+    codes, scales, _ = quantize_weight(stacked.astype(np.float32), (1, 0, 0), Codes())
+    return Tables(codes, used, scales)
+
+
+def nearest_indices(weight: np.ndarray, grouping: Grouping, tables: Tables, *, pruned: bool = False) -> np.ndarray:
+    """By the tables as they are stored. If `pruned`, only zeros take entry 0."""
+    groups = zip(grouping.points(weight), tables.decoded(), tables.used, strict=True)
+    return grouping.join([_assign(points, table[:used], pruned=pruned) for points, table, used in groups], weight.shape)
 
 
 def _checked(result: Any, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -108,11 +130,13 @@ def _checked(result: Any, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return table, indices.astype(np.uint8)
 
 
-def palettize_with(function: TableFunction, weight: np.ndarray, grouping: Grouping) -> Palette:
+def palettize_with(function: TableFunction, weight: np.ndarray, grouping: Grouping) -> tuple[np.ndarray, Tables]:
     results = [
         _checked(function((points[:, 0] if grouping.length == 1 else points).copy()), points)
         for points in grouping.points(weight)
     ]
     entries, indices = zip(*results, strict=True)
     bits = bits_for(max(map(len, entries))) or 8
-    return Palette(grouping.join(indices, weight.shape), _stacked(entries, bits, lossless=True))
+    return grouping.join(indices, weight.shape), Tables(
+        _stacked(entries, bits, lossless=True), tuple(map(len, entries))
+    )

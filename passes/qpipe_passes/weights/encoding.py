@@ -41,6 +41,11 @@ class WeightPlan:
     def grouping(self) -> Grouping:
         return Grouping(self.output_axis, self.block[self.output_axis], self.vector_size)
 
+    @property
+    def channel_block(self) -> tuple[int, ...]:
+        """The block of a table's channel scales."""
+        return tuple(int(axis == self.output_axis) for axis in range(len(self.block)))
+
     def is_integer(self, output_axis: int) -> bool:
         """Whether the compressed weight will be in integer form."""
         if self.method == "palettize":

@@ -20,10 +20,6 @@ class PruneOptions:
     m: Annotated[int, 2, 256] = 4
     axis: Literal["input", "output"] | None = None  # output channels for blocks, input channels for n:m
 
-    @property
-    def is_structured(self) -> bool:
-        return self.method == "n:m" or (self.method == "magnitude" and self.block_size > 1)
-
 
 @dataclass(frozen=True)
 class WeightOptions:
@@ -45,6 +41,11 @@ class WeightOptions:
     @property
     def is_on(self) -> bool:
         return self.method != "none" or self.prune.method != "none"
+
+    @property
+    def wants_samples(self) -> bool:
+        rounds = self.method == "affine" or (self.method == "palettize" and self.table in ("kmeans", "uniform"))
+        return rounds and (self.rounding == "gptq" or (self.rounding == "auto" and self.bits < 8 * self.vector_size))
 
     @property
     def table_group(self) -> int:
@@ -69,6 +70,7 @@ class WeightOptions:
         if self.table in ("unique", "custom"):
             exact = not (self.channel_scales or self.int8_table)
             need(exact, f"a {self.table} table is stored as it is. Leave out channel_scales and int8_table.")
+            need(self.rounding != "gptq", f'a {self.table} table rounds nothing. Leave out rounding = "gptq".')
         if prune.method != "none":
             need(self.table != "custom" and not vectors, "custom and vector tables cannot be pruned. Leave one out.")
             need(self.bits > 1, "pruning takes a table entry for 0. Give 2 bits or more.")

@@ -17,7 +17,8 @@ from qpipe_passes.numerics.palettes import palettize_with, unique_bits
 from qpipe_passes.op_table import Axes
 from qpipe_passes.plan.options import Choices
 from qpipe_passes.program import Program
-from qpipe_passes.weights.compress import substitute, table_ops
+from qpipe_passes.weights.compress import substitute
+from qpipe_passes.weights.encode import Encoded
 from qpipe_passes.weights.encoding import WeightPlan
 from qpipe_passes.weights.options import AFFINE_BLOCK, MIN_SIZE, PruneOptions, WeightOptions
 from qpipe_passes.weights.uses import Use, float_weights, readers, weight_uses
@@ -104,14 +105,20 @@ def _apply_custom(program: Program, op: Any, plan: WeightPlan, function: Any) ->
     """A function cannot stand in the IR, so its tables are made at once."""
     weight = program.array(op.output)
     try:
-        palette = palettize_with(function, weight, plan.grouping)
+        indices, tables = palettize_with(function, weight, plan.grouping)
     except Error as error:
         raise Error(f"{node_name(op)}: {error}") from None
-    plan = replace(plan, bits=palette.tables.shape[1].bit_length() - 1)
+    plan = replace(plan, bits=tables.entries.shape[1].bit_length() - 1)
     if plan.dense_bytes(weight.shape) >= weight.nbytes:
         return _WOULD_GROW
-    substitute(program, op, lambda: table_ops(program, op, plan, palette))
+    substitute(program, op, plan, Encoded(indices, tables=tables))
     return None
+
+
+def options_for(uses: list[Use], choices: Choices) -> WeightOptions:
+    """A shared weight is stored once, as its most exacting reader asks. Among equals, an embedding has the say."""
+    wishes = (choices.weights_for(use.node) for use in sorted(uses, key=lambda use: use.node.op_type != "Gather"))
+    return max(wishes, key=lambda wish: (_bits(wish) / wish.vector_size, wish.prune.method == "none"))
 
 
 def _decide(program: Program, op: Any, choices: Choices) -> WeightPlan | str | None:
@@ -121,9 +128,7 @@ def _decide(program: Program, op: Any, choices: Choices) -> WeightPlan | str | N
     if not uses:
         kinds = ", ".join(sorted({kind(user) for user in readers(op.output)}))
         return f"it is read by {kinds}, not as a weight" if size > MIN_SIZE and len(shape) > 1 else None
-    wishes = [choices.weights_for(use.node) for use in uses]
-    # A shared weight is stored once, as its most exacting reader asks.
-    options = max(wishes, key=lambda wish: (_bits(wish) / wish.vector_size, wish.prune.method == "none"))
+    wishes, options = [choices.weights_for(use.node) for use in uses], options_for(uses, choices)
     if not isinstance(op, ops.Weight | Cast | SparseToDense):
         if options.is_on:
             program.notice(op, "is compressed already, and keeps its encoding")

@@ -1,15 +1,26 @@
-"""Stores an output layer once with its embedding table, where the exporter wrote it as a transposed copy."""
+"""Stores an output layer once with its embedding table, where the exporter wrote it as a copy."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from qpipe_dialect import ops
 from qpipe_dialect.tensors import is_float32, shape_of
 from qpipe_passes.base import Pass
-from qpipe_passes.graph import before, node_name, replace, transpose
+from qpipe_passes.graph import before, node_name, replace, transpose, users
 from qpipe_passes.program import Program
 from qpipe_passes.weights.uses import float_weights, weight_uses
+
+
+def _order_of_copy(program: Program, table: Any, copy: Any) -> tuple[int, int] | None:
+    """How the table must be transposed to equal the other weight, if it does."""
+    for order in (0, 1), (1, 0):
+        if copy.parent == table.parent and shape_of(copy.output) == tuple(shape_of(table.output)[at] for at in order):
+            ours, theirs = program.array(table.output).transpose(order), program.array(copy.output)
+            if np.array_equal(ours[:1], theirs[:1]) and np.array_equal(ours, theirs):
+                return order
+    return None
 
 
 @dataclass(frozen=True)
@@ -20,13 +31,11 @@ class TieWeights(Pass):
         weights = [op for op in float_weights(program) if isinstance(op, ops.Weight) and is_float32(op.output)]
         tables = [op for op in weights if any(use.node.op_type == "Gather" for use in weight_uses(op.output))]
         for table in tables:
-            for copy in weights:
-                if copy in tables or shape_of(copy.output) != shape_of(table.output)[::-1]:
+            for copy in (op for op in weights if op not in tables and users(op.output)):
+                if (order := _order_of_copy(program, table, copy)) is None:
                     continue
-                rows, columns = program.array(table.output), program.array(copy.output).T
-                if np.array_equal(rows[:1], columns[:1]) and np.array_equal(rows, columns):
-                    if copy.is_before_in_block(table):
-                        table.move_before(copy)
-                    with before(copy):
-                        replace(copy.output, transpose(table.output, (1, 0)))
-                    program.notice(copy, f"is the transpose of {node_name(table)}, and is stored once with it")
+                if copy.is_before_in_block(table):
+                    table.move_before(copy)
+                with before(copy):
+                    replace(copy.output, transpose(table.output, order))
+                program.notice(copy, f"holds the values of {node_name(table)}, and is stored once with it")

@@ -1,12 +1,13 @@
 """The weights of a program, and the nodes that read them."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from torch_mlir import ir
 
 from qpipe_dialect import ops
-from qpipe_dialect.tensors import dtype_of
+from qpipe_dialect.tensors import dtype_of, static_shape
 from qpipe_passes.graph import kind, name_of, node_name, order_of, users
 from qpipe_passes.op_table import Axes, weight_axes
 from qpipe_passes.plan.options import Node
@@ -18,20 +19,24 @@ class Use:
     """A node that reads a tensor as its weight."""
 
     node: Node
-    axes: Axes
+    axes: Axes  # as the tensor is stored
+    op: Any
+    index: int  # of the operand
+    order: tuple[int, ...]  # the stored axis behind each axis that the node sees
 
 
-def weight_uses(value: ir.Value, name: str | None = None) -> list[Use]:
-    name, found = name or name_of(value), []
+def _uses(value: ir.Value, stored: ir.Value, order: tuple[int, ...]) -> Iterator[Use]:
     for use in value.uses:
-        op = use.owner
+        op, index = use.owner, use.operand_number
         if kind(op) == "Transpose":
-            order = order_of(op)
-            inner = weight_uses(op.result, name)
-            found += [Use(each.node, Axes(order[each.axes.output], order[each.axes.input])) for each in inner]
-        elif axes := weight_axes(op, use.operand_number):
-            found.append(Use(Node(node_name(op), kind(op), name), axes))
-    return sorted(found, key=lambda use: use.node.name)
+            yield from _uses(op.result, stored, tuple(order[axis] for axis in order_of(op)))
+        elif axes := weight_axes(op, index):
+            node = Node(node_name(op), kind(op), name_of(stored), static_shape(stored))
+            yield Use(node, Axes(order[axes.output], order[axes.input]), op, index, order)
+
+
+def weight_uses(value: ir.Value) -> list[Use]:
+    return sorted(_uses(value, value, tuple(range(len(static_shape(value))))), key=lambda use: use.node.name)
 
 
 def readers(value: ir.Value) -> list[Any]:

@@ -1,10 +1,13 @@
 """Every encoding, through the IR, ONNX Runtime and the compiler. An identity input reads a weight back exactly."""
 
+import itertools
+
 import numpy as np
 import onnx
 import pytest
 
 import pyqpipe
+from devices import need, runs_here
 from models import Net, run_onnx, snr
 from pyqpipe.inspection import inspect
 from qpipe_dialect.context import ir_context
@@ -111,11 +114,17 @@ def test_fake_and_decompressed_equal_real(built):
         np.testing.assert_equal(decoded(dense), decoded(small))
 
 
+def pyqpipe_copy(path):
+    pyqpipe.load(path).save(copy := path.with_name("copy.onnx"), exact=True)
+    return copy
+
+
 def test_onnx_export(built, tmp_path):
     _, _, small = built
     small.save(path := tmp_path / "small.onnx")
     onnx.checker.check_model(path, full_check=True)
     assert_read_back(run_onnx(path, {"x": EYE["x"]}), small)
+    assert_read_back(run_onnx(pyqpipe_copy(path), {"x": EYE["x"]}), small)
     tensors = onnx.load(path).graph.initializer
     types = {tensor.name: onnx.TensorProto.DataType.Name(tensor.data_type) for tensor in tensors}
     assert [types[f"{name}.codes"] for name in ("int4_block", "uint4_block", "int2", "uint2")] == [
@@ -159,6 +168,25 @@ def test_compiled_elements_are_exact():
     small = pyqpipe.compress(net.model(*outputs), pyqpipe.Recipe(overrides=overrides))
     assert not small.summary().skips
     assert_read_back(pyqpipe.Session(pyqpipe.compile(small, "cpu:portable")).run({"ids": EYE["ids"]}), small)
+
+
+@pytest.mark.parametrize("target", ["cpu", "vulkan:generic", "cuda"])
+def test_four_bit_codes_are_read_right(target):
+    """Each weight spans just the range of its codes, so its scale is 1. Rows of 5 end inside a byte."""
+    if target == "cuda" and not runs_here(target):
+        pytest.skip("there is no GPU")
+    need(target)
+    net, expected, overrides = Net(), {}, []
+    ids, inputs = net.input("ids", [3], np.int64), {"ids": np.int64([0, 1, -1])}
+    for (rows, columns), lowest in itertools.product([(4, 16), (3, 5)], [0, -8]):
+        name, codes = f"w{columns}{lowest}", np.float32((np.arange(rows * columns) + 15) % 16 + lowest)
+        table = net.constant(codes.reshape(rows, columns), name=name)
+        expected[net.Reshape(net.Gather(table, ids), [-1])] = codes.reshape(rows, columns)[inputs["ids"]].reshape(-1)
+        overrides.append({"name": name, "weights": {"signed": lowest < 0}})
+    weights = {"bits": 4, "granularity": "tensor", "symmetric": False, "min_size": 0}
+    small = pyqpipe.compress(net.model(*expected), pyqpipe.Recipe(weights=weights, overrides=overrides))
+    assert {info.encoding for info in inspect(small).weights} == {"int4 per tensor", "uint4 per tensor"}
+    np.testing.assert_equal(pyqpipe.Session(pyqpipe.compile(small, target)).run(inputs), expected)
 
 
 def test_compiled_weights_stay_packed(tmp_path):
