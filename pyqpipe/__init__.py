@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from pyqpipe.model import Model
     from pyqpipe.recalibration import channel_ranges, recalibrate
     from pyqpipe.regions import fake_quantized_op_counts, region_report
+    from pyqpipe.device_arrays import DeviceArray
     from pyqpipe.inspection import inspect
     from pyqpipe.recipe import Recipe
     from pyqpipe.sentences import Sentences
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Calibration",
     "Compiled",
+    "DeviceArray",
     "Error",
     "Images",
     "Model",
@@ -57,6 +59,7 @@ _HOMES = {
     "Calibration": "calibration",
     "Compiled": "compiled",
     "Images": "images",
+    "DeviceArray": "device_arrays",
     "Model": "model",
     "Recipe": "recipe",
     "Report": "validation.report",

@@ -16,13 +16,17 @@ _ACCEPTED_KINDS = {"f": "fb", "i": "iub", "u": "iub", "b": "iub", "c": "cf"}
 
 def check_inputs(arrays: Mapping[str, Any], specs: Sequence[TensorSpec]) -> list[np.ndarray]:
     """The arrays in the order of `specs`, contiguous and of the model's types."""
-    if not isinstance(arrays, Mapping):
-        example = ", ".join(f"{spec.name!r}: array" for spec in specs)
-        raise Error(f"Inputs go by name, not as {type(arrays).__name__}. Pass a dict: {{{example}}}.")
+    check_mapping(arrays, specs)
     check_names(arrays, specs)
     checked = [convert(as_array(arrays[spec.name], spec.name), spec) for spec in specs]
     check_shapes([array.shape for array in checked], specs)
     return checked
+
+
+def check_mapping(arrays: Any, specs: Sequence[TensorSpec]) -> None:
+    if not isinstance(arrays, Mapping):
+        example = ", ".join(f"{spec.name!r}: array" for spec in specs)
+        raise Error(f"Inputs go by name, not as {type(arrays).__name__}. Pass a dict: {{{example}}}.")
 
 
 def check_names(names: Collection[str], specs: Sequence[TensorSpec]) -> None:

@@ -4,22 +4,23 @@ import numbers
 import os
 import re
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import iree.runtime as rt
 import numpy as np
 
 from pyqpipe import hardware
 from pyqpipe.compiled import ENTRY_POINT, IREE_ERRORS, Compiled, iree_reason, map_module, vm_instance
-from pyqpipe.devices import MAX_THREADS, copy_to_host, cpu_device, gpu_device, usable_cores
+from pyqpipe.device_arrays import DLPACK_DEVICES, DeviceArray
+from pyqpipe.devices import MAX_THREADS, cpu_device, gpu_device, usable_cores
 from pyqpipe.files import StrPath
-from pyqpipe.inputs import Shape, check_inputs
+from pyqpipe.inputs import Shape, as_array, check_mapping, check_names, check_shapes, convert
+from pyqpipe.signature import TensorSpec
 from qpipe_dialect.errors import Error
 
-_MEMORY = int(rt.MemoryType.DEVICE_LOCAL)
-_USAGE = int(rt.BufferUsage.DEFAULT)
+Array = TypeVar("Array")
 
 
 class WrongDevice(Error):
@@ -58,7 +59,9 @@ class Session:
             raise WrongDevice(self._path, self.target, f"this processor is {hardware.machine()}")
         try:
             self._device = cpu_device(self.threads) if self._api == "cpu" else gpu_device(self._api)
-            self._context = rt.VmContext(vm_instance(), [rt.create_hal_module(vm_instance(), self._device), module])
+            with self._device.current():
+                hal = rt.create_hal_module(vm_instance(), self._device.hal)
+                self._context = rt.VmContext(vm_instance(), [hal, module])
         except IREE_ERRORS as error:
             reason = iree_reason(error)
             if reason.startswith("this model needs"):  # one of the file's own guards
@@ -68,10 +71,6 @@ class Session:
             ) from error
         self._module = module
         self._function = module.lookup_function(ENTRY_POINT)
-        self._allocator = self._device.allocator
-        self._input_types = [
-            rt.array_interop.map_dtype_to_element_type(np.dtype(spec.dtype)) for spec in self.signature.inputs
-        ]
         self._last_shapes: list[Shape] = []
         self._lock = threading.Lock()
         self._process = os.getpid()
@@ -88,44 +87,90 @@ class Session:
         return "cpu:" + self.target.partition(":")[2].split("+")[results.get_variant(0)]
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        """The outputs by name, as arrays of the caller's own."""
-        arrays = check_inputs(inputs, self.signature.inputs)
+        """The outputs by name, as arrays of the caller's own. Inputs that are on the device are used where they are."""
+        return self._run(inputs, self._device.download)
+
+    def run_on_device(self, inputs: Mapping[str, Any]) -> dict[str, DeviceArray]:
+        """Like `run`, with outputs that stay on the device."""
+        return self._run(inputs, lambda view, dtype: DeviceArray(self._device, view, dtype))
+
+    def to_device(self, inputs: Mapping[str, Any]) -> dict[str, DeviceArray]:
+        """Checks some or all of the inputs, and puts them on the device for any number of calls."""
+        self._check_process()
+        check_mapping(inputs, self.signature.inputs)
+        specs = [spec for spec in self.signature.inputs if spec.name in inputs]
+        if len(specs) < len(inputs):
+            check_names(inputs, self.signature.inputs)
+        try:
+            arrays = (
+                each if isinstance(each, DeviceArray) else DeviceArray.upload(self._device, each)
+                for each in self._checked(inputs, specs)
+            )
+            return {spec.name: array for spec, array in zip(specs, arrays, strict=True)}
+        except IREE_ERRORS as error:
+            failure = iree_reason(error)
+        raise Error(f"Cannot copy the inputs to the {self._api} device: {failure}. Free some of its memory.")
+
+    def _check_process(self) -> None:
         if (self.threads > 1 or self._api != "cpu") and os.getpid() != self._process:
             raise Error("A Session's threads do not survive a fork. Create the Session in the process that uses it.")
-        with self._lock:
+
+    def _resident(self, value: Any, spec: TensorSpec) -> DeviceArray | None:
+        """`value` as it lies on the device, or None if it has to come by way of the host."""
+        if isinstance(value, DeviceArray):
+            if value.device is not self._device or value.dtype != spec.dtype:
+                return None
+            if value.is_shared:
+                self._device.wait_for_others()
+            return value
+        place = getattr(value, "__dlpack_device__", None) if self._api == "cuda" else None
+        if place is None or tuple(place()) != (DLPACK_DEVICES["cuda"], self._device.number):
+            return None
+        return DeviceArray.borrow(self._device, value, spec.name, spec.dtype)
+
+    def _checked(self, inputs: Mapping[str, Any], specs: Sequence[TensorSpec]) -> list[np.ndarray | DeviceArray]:
+        arrays: list[np.ndarray | DeviceArray] = []
+        for spec in specs:
+            resident = self._resident(inputs[spec.name], spec)
+            if resident is not None and spec.bounds:
+                convert(resident.extremes(), spec)
+            arrays.append(convert(as_array(inputs[spec.name], spec.name), spec) if resident is None else resident)
+        check_shapes([array.shape for array in arrays], specs)
+        return arrays
+
+    def _run(self, inputs: Mapping[str, Any], fetch: Callable[[rt.HalBufferView, str], Array]) -> dict[str, Array]:
+        specs = self.signature.inputs
+        self._check_process()
+        check_mapping(inputs, specs)
+        check_names(inputs, specs)
+        arrays = self._checked(inputs, specs)
+        with self._lock, self._device.current():
             try:
-                return self._invoke(arrays)
+                return self._invoke(arrays, fetch)
             except IREE_ERRORS as error:
                 failure = iree_reason(error)
         # Raised out here, since the traceback of IREE's error holds buffers, which must not outlive the device.
-        given = ", ".join(f"{s.name} {list(a.shape)}" for s, a in zip(self.signature.inputs, arrays, strict=True))
+        given = ", ".join(f"{spec.name} {list(array.shape)}" for spec, array in zip(specs, arrays, strict=True))
         raise Error(f"{self._path} failed to run: {failure}. Check that the model accepts these inputs: {given}.")
 
-    def _invoke(self, arrays: list[np.ndarray]) -> dict[str, np.ndarray]:
+    def _invoke(
+        self, arrays: list[np.ndarray | DeviceArray], fetch: Callable[[rt.HalBufferView, str], Array]
+    ) -> dict[str, Array]:
         """Calls the context directly, which takes half the time of IREE's FunctionInvoker."""
         shapes = [array.shape for array in arrays]
         if shapes != self._last_shapes:
             # The allocator reuses only blocks of equal size, so those of other shapes would pile up.
-            self._allocator.trim()
+            self._device.allocator.trim()
             self._last_shapes = shapes
         arguments = rt.VmVariantList(len(arrays))
-        for array, element_type in zip(arrays, self._input_types, strict=True):
-            view = self._allocator.allocate_buffer_copy(_MEMORY, _USAGE, self._device, array, element_type)
-            arguments.push_ref(view.ref)
+        for array in arrays:
+            arguments.push_ref((array.view if isinstance(array, DeviceArray) else self._device.upload(array)).ref)
         results = rt.VmVariantList(len(self.signature.outputs))
         self._context.invoke(self._function, arguments, results)
         return {
-            spec.name: self._to_numpy(results.get_as_object(index, rt.HalBufferView), spec.dtype)
+            spec.name: fetch(results.get_as_object(index, rt.HalBufferView), spec.dtype)
             for index, spec in enumerate(self.signature.outputs)
         }
-
-    def _to_numpy(self, view: rt.HalBufferView, dtype: str) -> np.ndarray:
-        """A copy, since the mapping dies with the device. IREE's integers have no sign, and `dtype` restores it."""
-        shape = view.shape
-        if 0 in shape:
-            return np.empty(shape, dtype)
-        memory = view if self._api == "cpu" else copy_to_host(self._device, view)
-        return memory.map().asarray(shape, rt.HalElementType.map_to_dtype(view.element_type)).astype(dtype)
 
     def __repr__(self) -> str:
         return f"<Session of {self._path} on {self.target}, threads={self.threads}>"

@@ -24,7 +24,7 @@ SAMPLES = 32
 # What `check_bundle` imports, so that the other machine needs no pyqpipe.
 _CODE = {
     "qpipe_dialect": "__init__ errors",
-    "pyqpipe": "__init__ compiled devices files hardware inputs session signature tables",
+    "pyqpipe": "__init__ compiled cuda_driver device_arrays devices files hardware inputs session signature tables",
     "pyqpipe.validation": "__init__ check_bundle metrics",
 }
 _MAIN = "import sys\n\nfrom pyqpipe.validation.check_bundle import main\n\nsys.exit(main())\n"
