@@ -55,7 +55,8 @@ def to_attribute(value: Any, *, signed: bool = False) -> ir.Attribute:
         return ir.StringAttr.get(value)
     if isinstance(value, np.ndarray):
         element = ir.IntegerType.get_signless(1) if value.dtype == np.bool_ else None
-        return ir.DenseElementsAttr.get(np.array(value, order="C"), signless=False, type=element, shape=value.shape)
+        native = np.array(value, order="C").view(value.dtype.name)  # The bindings refuse an explicit byte order.
+        return ir.DenseElementsAttr.get(native, signless=False, type=element, shape=value.shape)
     if isinstance(value, Mapping):
         return ir.DictAttr.get({key: to_attribute(item, signed=signed) for key, item in value.items()})
     if type(value) in _RECORDS:

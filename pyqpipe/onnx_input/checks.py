@@ -1,11 +1,24 @@
 """Refuses what cannot be compiled, in the user's terms."""
 
+from collections import defaultdict
+from collections.abc import Mapping
+
 import onnx
 import onnx_ir as ir
 
+from pyqpipe.onnx_input import fused_ops, limits
 from pyqpipe.onnx_input.graphs import all_graphs, all_nodes, describe, own_values
 from pyqpipe.onnx_input.quantized import operators
 from qpipe_dialect.errors import Error
+
+
+def list_ops(nodes: Mapping[str, list[str]], shown: int = 3) -> str:
+    """Each op type, with the names of its first nodes."""
+    parts = []
+    for op_type, names in nodes.items():
+        more = f" and {len(names) - shown} more" if len(names) > shown else ""
+        parts.append(f"{op_type} (node{'s' * (len(names) > 1)} {', '.join(map(repr, names[:shown]))}{more})")
+    return ", ".join(parts)
 
 
 def check_connections(model: ir.Model) -> None:
@@ -26,22 +39,26 @@ def check_connections(model: ir.Model) -> None:
                     raise Error(f"nothing computes the output {value.name!r}. Export the model again.")
 
 
+def _is_onnx_runtimes(node: ir.Node, version: int) -> bool:
+    early = not node.domain and node.op_type == "LayerNormalization" and 11 <= version < 17  # before ONNX had it
+    return early or operators.is_known(node) or fused_ops.is_known(node)
+
+
 def check_ops(model: ir.Model) -> None:
-    """Every op is a quantized one that can be read, or a standard one with attributes of the right types."""
+    """Every op is one of ONNX Runtime's that can be read, or a standard one with attributes of the right types."""
     version, newest = model.opset_imports.get("", 0), onnx.defs.onnx_opset_version()
     if version > newest:
         raise Error(
             f"its opset, {version}, is newer than the onnx package knows. Export it at opset {newest} or lower."
         )
-    unknown: dict[str, str | None] = {}
-    nodes = [node for node in all_nodes(model.graph) if not operators.is_known(node)]
+    unknown: dict[str, list[str]] = defaultdict(list)
+    nodes = [node for node in all_nodes(model.graph) if not _is_onnx_runtimes(node, version)]
     for node in nodes:
         if node.domain or not onnx.defs.has(node.op_type, version):
-            unknown.setdefault(f"{node.domain}.{node.op_type}" if node.domain else node.op_type, node.name)
+            unknown[f"{node.domain}.{node.op_type}" if node.domain else node.op_type].append(str(node.name))
     if unknown:
-        listed = ", ".join(f"{op_type} (node {name!r})" for op_type, name in unknown.items())
         raise Error(
-            f"these ops are not in standard ONNX{f' at opset {version}' if version else ''}: {listed}. "
+            f"these ops are not in standard ONNX{f' at opset {version}' if version else ''}: {list_ops(unknown)}. "
             "Export the model with standard ops only, before any runtime has optimized it."
         )
     for node in nodes:
@@ -69,6 +86,7 @@ def check_values(root: ir.Graph) -> None:
                     f"the rank of {subject} cannot be inferred. Fix the inputs' dimensions with --shape, or export "
                     "the model so that no rank depends on the data."
                 )
+            limits.check_rank(subject, len(value.shape))
 
 
 def unsupported_kind(type: ir.TypeProtocol) -> str | None:

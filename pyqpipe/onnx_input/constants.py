@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from typing import Any
 
 import numpy as np
 import onnx
@@ -39,7 +40,35 @@ def would_copy_weight(node: ir.Node) -> bool:
     if node.op_type == "QuantizeLinear" or sum(map(_elements, node.outputs)) <= graphs.SMALL:
         return False
     weights = [value for value in node.inputs if value is not None and graphs.is_weight(value)]
-    return any(value.is_graph_output() or len(value.consumers()) > 1 for value in weights)
+    return any(value.is_graph_output() or (len(value.consumers()) > 1 and not _is_cut_up(value)) for value in weights)
+
+
+def _is_cut_up(weight: ir.Value) -> bool:
+    """Whether all its readers take fixed parts of it, which together are no larger."""
+    total = 0.0
+    for node in weight.consumers():
+        fixed = [graphs.constant(value) for value in node.inputs[1:] if value is not None]
+        if (
+            node.op_type not in ("Slice", "Gather")
+            or node.inputs[0] is not weight
+            or any(each is None for each in fixed)
+        ):
+            return False
+        total += _part(node, weight, fixed)
+    return total <= 1 + 1e-9
+
+
+def _part(node: ir.Node, weight: ir.Value, fixed: list[Any]) -> float:
+    """The share of `weight` that a Slice or a Gather takes, at most. Its result may not be inferred yet."""
+    shape: Any = graphs.dims(weight)
+    try:
+        if node.op_type == "Gather":
+            return float(fixed[0].size / shape[graphs.attribute(node, "axis", 0)])
+        axes = fixed[2] if graphs.optional_input(node, 3) is not None else range(len(fixed[0]))
+        cuts = zip(fixed[0], fixed[1], axes, strict=True)
+        return float(math.prod(len(range(shape[axis])[start:end]) / shape[axis] for start, end, axis in cuts)) or 1
+    except (LookupError, TypeError, ValueError):  # Inference will say what is wrong.
+        return math.inf
 
 
 def _elements(value: ir.Value) -> float:

@@ -109,8 +109,9 @@ def graph_of(node: ir.Node) -> ir.Graph:
 
 def register(graph: ir.Graph, value: ir.Value) -> None:
     """Make `value` an initializer of `graph`, under a name that no other one has."""
+    stem, number = value.name, len(graph.initializers)
     while value.name in graph.initializers:
-        value.name = f"{value.name}_"
+        value.name, number = f"{stem}_{number}", number + 1
     graph.register_initializer(value)
 
 

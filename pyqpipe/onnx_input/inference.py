@@ -5,7 +5,7 @@ import contextlib
 import onnx
 import onnx_ir as ir
 
-from pyqpipe.onnx_input import graphs, shape_arithmetic
+from pyqpipe.onnx_input import fused_ops, graphs, shape_arithmetic
 from pyqpipe.onnx_input.graphs import attribute, describe
 from pyqpipe.onnx_input.quantized import parameters
 from pyqpipe.onnx_input.shape_rules import RULES
@@ -35,7 +35,7 @@ class Inference:
         for value in node.outputs:
             value.type = value.shape = None
             self.symbols.set_contents(value, None)
-        if any(value is not None and value.type is None for value in node.inputs):
+        if fused_ops.is_known(node) or any(value is not None and value.type is None for value in node.inputs):
             return
         try:
             if node.op_type in ("If", "Loop", "Scan"):

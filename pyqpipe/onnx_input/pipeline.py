@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import onnx
 import onnx_ir as ir
 
-from pyqpipe.onnx_input import activations, checks, convolution, layer_norm, linear, opset, structure
+from pyqpipe.onnx_input import activations, attention, checks, convolution, layer_norm, linear, opset, structure
 from pyqpipe.onnx_input.input_shapes import fix_input_shapes
 from pyqpipe.onnx_input.quantized.canonical import make_canonical
 from pyqpipe.onnx_input.quantized.operators import spell_out
@@ -62,6 +62,8 @@ def _clean(model: ir.Model, shapes: Mapping[str, Sequence[int]]) -> list[str]:
     simplify(model)
     checks.check_values(model.graph)
     notices += make_canonical(model)
+    if attention.tidy(model.graph):
+        simplify(model)
     for fuse in (layer_norm.fuse, activations.fuse, convolution.fuse, linear.fuse):
         fuse(model.graph)
         structure.remove_unused(model.graph)

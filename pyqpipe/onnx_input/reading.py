@@ -10,6 +10,7 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError, EncodeError  # type: ignore[import-untyped]
 
+from pyqpipe.onnx_input import limits
 from pyqpipe.onnx_input.graphs import all_graphs
 from pyqpipe.onnx_input.tensors import DIGEST, TensorReader
 from qpipe_dialect.errors import Error
@@ -83,6 +84,7 @@ def _deserialize(proto: onnx.ModelProto) -> ir.Model:
         raise Error("it holds no graph, so it is truncated or not ONNX. Export or download the model again.")
     if not proto.opset_import:
         raise Error("it names no opset, so it is truncated or damaged. Export or download the model again.")
+    limits.check_size(proto)
     if not _names_are_text(proto):
         raise Error("a name in it is not UTF-8, so it is damaged. Export or download the model again.")
     if proto.graph.sparse_initializer:

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from pyqpipe.onnx_input import constants, graphs, opset, structure
+from pyqpipe.onnx_input import constants, definitions, fused_ops, graphs, opset, recurrent, structure
 from pyqpipe.onnx_input.graphs import attribute, operand
 from pyqpipe.onnx_input.inference import Inference
 from pyqpipe.onnx_input.sequences import unpack_sequence
@@ -40,10 +40,15 @@ class _Sweep:
         """Returns the nodes, new or changed, to visit next."""
         if node.op_type == "If" and (condition := graphs.scalar(graphs.optional_input(node, 0))) is not None:
             return _inline_branch(node, "then_branch" if condition else "else_branch")
+        if fused_ops.is_known(node) and all(value is None or value.shape is not None for value in node.inputs):
+            return fused_ops.spell_out(node)
         self.inference.infer(node)
         if any(value.type is None for value in node.outputs if value.name) and not graphs.subgraphs(node):
             return []
-        if changed := opset.finish_softmax(node) or unpack_sequence(node):
+        if recurrent.is_known(node):
+            return recurrent.spell_out(node)
+        version = self.inference.opset
+        if changed := opset.finish_softmax(node) or unpack_sequence(node) or definitions.spell_out(node, version):
             return changed
         if bodies := graphs.subgraphs(node):
             for body in bodies:

@@ -56,18 +56,21 @@ def lift_constants(root: ir.Graph) -> None:
         if len(node.attributes) != 1 or len(node.outputs) != 1:
             raise Error(f"{graphs.describe(node)} does not have exactly one value. Export the model again.")
         (attr,) = node.attributes.values()
-        tensor: ir.TensorProtocol
-        if attr.type == ir.AttributeType.TENSOR and isinstance(attr.value, ir.Tensor):
-            # The calls of an inlined function share one tensor, which cannot carry all their names.
-            tensor = ir.Tensor(attr.value.numpy(), attr.value.dtype)
-            tensor.meta.update(attr.value.meta)
-        elif attr.type == ir.AttributeType.TENSOR:
-            tensor = attr.as_tensor()
-        elif attr.name in _LITERAL_TYPES:
-            tensor = ir.Tensor(np.array(attr.value, _LITERAL_TYPES[attr.name]))
-        else:
+        if attr.type != ir.AttributeType.TENSOR and attr.name not in _LITERAL_TYPES:
             raise Error(f"{graphs.describe(node)} holds no numbers. Export the model without it.")
-        graphs.replace_with_constants(node, [tensor])
+        graphs.replace_with_constants(node, [tensor_of(attr)])
+
+
+def tensor_of(attr: ir.Attr) -> ir.TensorProtocol:
+    """The value in the one attribute of a Constant."""
+    if attr.type != ir.AttributeType.TENSOR:
+        return ir.Tensor(np.array(attr.value, _LITERAL_TYPES[attr.name]))
+    if not isinstance(attr.value, ir.Tensor):
+        return attr.as_tensor()
+    # The calls of an inlined function share one tensor, which cannot carry all their names.
+    tensor = ir.Tensor(attr.value.numpy(), attr.value.dtype)
+    tensor.meta.update(attr.value.meta)
+    return tensor
 
 
 def merge_equal_weights(root: ir.Graph) -> None:

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from pyqpipe.onnx_input import graphs
 
+MICROSOFT = "com.microsoft"
 FLOAT = int(ir.DataType.FLOAT)
 Operand = ir.Value | np.ndarray | np.generic | None
 
@@ -42,8 +43,9 @@ class Writer:
         for old, new in itertools.zip_longest(self.node.outputs, results[: len(self.node.outputs)]):
             if graphs.is_used(old):
                 if new is None:
-                    raise ValueError(f"its output {old.name!r} is not supported")
-                new = self.op("Identity", new) if new.producer() not in self.added or new.uses() else new
+                    raise NotImplementedError(f"the output {old.name!r}")
+                if new.producer() not in self.added:
+                    new = self.op("Identity", new)
                 new.name, new.type, new.shape = old.name, old.type, old.shape
                 old.replace_all_uses_with(new, replace_graph_outputs=True)
         graphs.erase(self.node)

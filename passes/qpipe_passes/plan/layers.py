@@ -36,6 +36,7 @@ from qpipe_passes.weights.encoding import WeightPlan
 
 # Run-time scales cost a pass over floats. They are for a layer that is noisier than this, and that they help this much.
 _POOR_DB, _LEAST_GAIN_DB = 20, 6
+_RECURRENT_USES = 16  # of one weight
 
 
 def _decibels(signal: float, noise: float) -> float:
@@ -98,6 +99,13 @@ class _Tuner:
             op.operands[0] = scaled
             _scale_weight(self.program, op, scaling.factors)
 
+    def share_range(self, steps: list[Contraction]) -> None:
+        """With one range and no bias of their own, the steps of a recurrent layer share a kernel and its constants."""
+        names, whole = [str(name_of(each.input)) for each in steps], Statistics()
+        for name in dict.fromkeys(names):
+            whole.merge(self.statistics[name])
+        self.statistics.update(dict.fromkeys(names, whole))
+
     def tune(self, readers: list[Contraction], options: ActivationOptions, channels: Channels) -> None:
         value, nodes, means = readers[0].input, [each.op for each in readers], channels.mean
         weights = []
@@ -127,8 +135,15 @@ class _Tuner:
 def plan_layers(program: Program, choices: Choices, statistics: Mapping[str, Statistics]) -> dict[str, Statistics]:
     """Returns the statistics, with the ranges of the tensors that it adds. Readers of one input keep sharing codes."""
     tuner, readers = _Tuner(program, statistics), defaultdict(list)
+    uses: defaultdict[ir.Value, list[Contraction]] = defaultdict(list)
     for each in tuner.candidates.multiplying.values():
         if isinstance(each, Contraction) and _integer_plan(each) and tuner.channels(each):
+            uses[each.weight].append(each)
+    for steps in uses.values():
+        if len(steps) >= _RECURRENT_USES:
+            tuner.share_range(steps)
+            continue
+        for each in steps:
             readers[each.input, choices.activations_for(node_of(each.op))].append(each)
     for (_, options), group in readers.items():
         wanted = options.equalize or options.correct_bias or options.scales == "auto"

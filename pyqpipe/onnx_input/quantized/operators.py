@@ -9,11 +9,10 @@ import onnx_ir as ir
 
 from pyqpipe.onnx_input import graphs, opset
 from pyqpipe.onnx_input.graphs import attribute, operand
-from pyqpipe.onnx_input.writer import Writer
+from pyqpipe.onnx_input.writer import MICROSOFT, Writer
 from qpipe_dialect.errors import Error
 from qpipe_dialect.packing import unpack
 
-MICROSOFT = "com.microsoft"
 _UNSIGNED = {2: ir.DataType.UINT2, 4: ir.DataType.UINT4, 8: ir.DataType.UINT8}
 
 
@@ -197,6 +196,18 @@ def _gather(w: Writer, table: Any, indices: Any, scale: Any, zero_point: Any = N
     w.finish("Gather", table, indices, axis=attribute(w.node, "gather_axis", 0))
 
 
+def _attention(w: Writer, *inputs: Any) -> None:
+    x, weight, bias, x_scale, scale, mask, x_zero, zero_point, past = (*inputs, None, None, None, None)[:9]
+    x, weight = w.dequantize(x, x_scale, x_zero), w.dequantize(weight, scale, zero_point)
+    graphs.become(w.node, "Attention", [x, weight, bias, mask, past], **w.node.attributes)  # for `fused_ops`
+
+
+def _embeddings(w: Writer, ids: Any, segments: Any, *inputs: Any) -> None:
+    stored, mask, scales, zero_points = inputs[:5], inputs[5], inputs[6:11], inputs[11:16]
+    tables = [each[0] and w.dequantize(*each) for each in zip(stored, scales, zero_points, strict=True)]
+    graphs.become(w.node, "EmbedLayerNormalization", [ids, segments, *tables, mask], **w.node.attributes)
+
+
 def _rounding(w: Writer, *inputs: Any) -> None:
     w.node.domain = ""
 
@@ -209,6 +220,8 @@ _SPELLINGS: dict[str, Callable[..., None]] = {
     "GatherBlockQuantized": _gather,
     "MatMulIntegerToFloat": _integer_to_float,
     "MatMulNBits": _n_bits,
+    "QAttention": _attention,
+    "QEmbedLayerNormalization": _embeddings,
     "QGemm": _gemm,
     "QLinearAdd": _binary,
     "QLinearConcat": _concat,

@@ -347,7 +347,7 @@ def test_a_quantized_lstm_keeps_its_weights_and_says_that_it_runs_in_float(tmp_p
         (lambda n: n.QLinearGlobalAveragePool("a", *X, *Y, channels_last=1, **MS), "one runtime's own"),
         (lambda n: n_bits(n, "x", 3, 40), "do not fit it"),
         (lambda n: n.MatMulNBits("x", "a", scales(n, 2), K=40, N=2, block_size=64, **MS), "constant weights"),
-        (lambda n: n.QAttention("a", "a", **MS), "not in standard ONNX"),
+        (lambda n: n.QOrderedGelu("a", "a", **MS), "not in standard ONNX"),
     ],
 )
 def test_bad_quantized_ops_are_refused(build, message):
