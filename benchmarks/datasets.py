@@ -15,6 +15,7 @@ import csv
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from huggingface_hub import hf_hub_download
@@ -57,15 +58,21 @@ def sst2(data: Path, split: str) -> Arrays:
 
 def wikitext2(data: Path, split: str) -> Arrays:
     text = (data / "wikitext2/valid.txt").read_text(encoding="utf-8")
-    tokenizer = Tokenizer.from_file(hf_hub_download("distilbert/distilgpt2", "tokenizer.json")).compile()
+    tokenizer = _tokenizer("distilbert/distilgpt2")
     ids = tokenizer.encode(text[500_000:] if split == "calib" else text).ids
     windows = np.array(ids[: 64 * TOKENS], np.int64).reshape(64, TOKENS)
     return {"input_ids": windows, "attention_mask": np.ones_like(windows)}
 
 
+def _tokenizer(repository: str) -> Any:
+    """Version 1 of the library needs a further step, and transformers installs an older one."""
+    tokenizer = Tokenizer.from_file(hf_hub_download(repository, "tokenizer.json"))
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+
+
 def _word_pieces(sentences: list[str]) -> Arrays:
     """MiniLM's tokenizer pads and cuts to 128 tokens. DistilBERT has the same vocabulary, and no tokenizer.json."""
-    tokenizer = Tokenizer.from_file(hf_hub_download("Xenova/all-MiniLM-L6-v2", "tokenizer.json")).compile()
+    tokenizer = _tokenizer("Xenova/all-MiniLM-L6-v2")
     encodings = [tokenizer.encode(sentence) for sentence in sentences]
     return {
         "input_ids": np.array([encoding.ids for encoding in encodings], np.int64),
@@ -80,10 +87,13 @@ DATASETS: dict[str, Callable[[Path, str], Arrays]] = {
     "distilbert": sst2,
     "distilgpt2": wikitext2,
 }
+SAME_DATA = {"resnet18": "resnet50", "mobilenet": "resnet50", "bert": "distilbert"}
 
 
 def prepare(model: str, split: str, data: Path, folder: Path) -> Path:
     """The path of `<model>.<split>.npz` in `folder`, which is written if it is not there yet."""
+    family = model.partition("-")[0]
+    model = SAME_DATA.get(family, family)
     path = folder / f"{model}.{split}.npz"
     if not path.exists():
         limit = CALIBRATION_SAMPLES if split == "calib" else None

@@ -28,9 +28,12 @@ FROM_TORCH: dict[str, tuple[str, str, dict[str, Any]]] = {
     "vit": ("google/vit-base-patch16-224", "ImageClassification", _EAGER),
     "distilbert": ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "SequenceClassification", _EAGER),
     "distilgpt2": ("distilbert/distilgpt2", "CausalLM", _EAGER | {"use_cache": False}),
+    "bert": ("google-bert/bert-base-uncased", "SequenceClassification", _EAGER),  # with an untrained head
+    "mobilenet": ("", "ImageClassification", {}),
+    "resnet50-batch16": ("microsoft/resnet-50", "ImageClassification", {}),
 }
 WITH_PAST = {"distilgpt2-past": "distilbert/distilgpt2"}
-FROM_ONNX = {"minilm": "Xenova/all-MiniLM-L6-v2"}
+FROM_ONNX = dict.fromkeys(("minilm", "minilm-batch16", "minilm-dynamic"), "Xenova/all-MiniLM-L6-v2")
 
 
 class OnlyLogits(torch.nn.Module):
@@ -84,11 +87,28 @@ def with_past(name: str, path: Path) -> None:
     program.save(path, external_data=False)
 
 
+def batch_size(name: str) -> int:
+    return int(name.partition("-batch")[2] or 1)
+
+
+def random_mobilenet() -> torch.nn.Module:
+    """MobileNetV2 with random weights. Its batch norms take the statistics of some noise, or the signal would die."""
+    model = transformers.MobileNetV2ForImageClassification(transformers.MobileNetV2Config(num_labels=1000, tf_padding=False))
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.momentum = 1.0
+    with torch.no_grad():
+        model.train()(torch.randn(4, 3, 224, 224))
+    return model
+
+
 def from_torch(name: str, path: Path) -> None:
     repository, task, settings = FROM_TORCH[name]
-    model = getattr(transformers, f"AutoModelFor{task}").from_pretrained(repository, dtype=torch.float32, **settings)
+    torch.manual_seed(0)
+    kind = getattr(transformers, f"AutoModelFor{task}")
+    model = kind.from_pretrained(repository, dtype=torch.float32, **settings) if repository else random_mobilenet()
     if task == "ImageClassification":
-        example = {"pixel_values": torch.zeros(1, 3, 224, 224)}
+        example = {"pixel_values": torch.zeros(batch_size(name), 3, 224, 224)}
     else:
         # Half of the row is padding: a mask of all ones could be left out of the graph.
         positions = torch.arange(TOKENS)[None]
@@ -106,11 +126,14 @@ def from_torch(name: str, path: Path) -> None:
 
 
 def from_onnx(name: str, path: Path) -> None:
-    """Take the published file, and fix its batch size and length."""
+    """Take the published file, and fix its batch size and length unless it is to stay dynamic."""
     model = onnx.load(hf_hub_download(FROM_ONNX[name], "onnx/model.onnx"))
+    if name.endswith("-dynamic"):
+        onnx.save(model, path)
+        return
     for value in *model.graph.input, *model.graph.output:
         batch, length, *_ = value.type.tensor_type.shape.dim
-        batch.dim_value, length.dim_value = 1, TOKENS
+        batch.dim_value, length.dim_value = batch_size(name), TOKENS
     model.graph.ClearField("value_info")
     onnx.save(onnx.shape_inference.infer_shapes(model, data_prop=True), path)
 

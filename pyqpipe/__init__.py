@@ -13,14 +13,14 @@ if TYPE_CHECKING:
     from pyqpipe.compiled import Compiled
     from pyqpipe.compiler import compile
     from pyqpipe.compression import compress, run_passes
+    from pyqpipe.device_arrays import DeviceArray
     from pyqpipe.images import Images
+    from pyqpipe.inspection import inspect
     from pyqpipe.loading import load
     from pyqpipe.model import Model
     from pyqpipe.recalibration import channel_ranges, recalibrate
-    from pyqpipe.regions import fake_quantized_op_counts, region_report
-    from pyqpipe.device_arrays import DeviceArray
-    from pyqpipe.inspection import inspect
     from pyqpipe.recipe import Recipe
+    from pyqpipe.regions import fake_quantized_op_counts, region_report
     from pyqpipe.sentences import Sentences
     from pyqpipe.session import Session
     from pyqpipe.validation.report import Report

@@ -4,6 +4,7 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Mapping
+from concurrent.futures import Executor
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from pyqpipe import header
+from pyqpipe.executors import check_executor, collect_in_shards
 from pyqpipe.files import StrPath, writing
 from pyqpipe.loading import Source, load
 from pyqpipe.model import Model
@@ -25,6 +27,7 @@ from qpipe_dialect.store import WeightStore
 from qpipe_passes.numerics.channels import Channels
 from qpipe_passes.numerics.statistics import Statistics
 from qpipe_passes.plan.collect import Collector
+from qpipe_passes.weights.widen import WidenFloat16
 
 FORMAT = 1
 
@@ -113,28 +116,37 @@ def is_statistics(source: Any) -> bool:
     return isinstance(source, Calibration) or _is_statistics_file(source)
 
 
-def calibrate(model: Source, samples: Any) -> Calibration:
-    """`samples` is an iterable of input dicts, arrays or tuples, or a path: an .npz, an .npy or a folder of them."""
-    return _calibrate(load(model), samples, histograms=True)
+def calibrate(model: Source, samples: Any, *, executor: Executor | None = None) -> Calibration:
+    """`samples` is an iterable of input dicts, arrays or tuples, or a path: an .npz, an .npy or a folder of them.
+
+    An `executor` takes the samples in shards, and gives the same statistics.
+    """
+    check_executor(executor)
+    return _calibrate(load(model), samples, executor, histograms=True)
 
 
-def _calibrate(model: Model, samples: Any, *, histograms: bool) -> Calibration:
+def _calibrate(model: Model, samples: Any, executor: Executor | None, *, histograms: bool) -> Calibration:
     batches = read_samples(samples, model.signature.inputs)
     with ir_context():
-        collector, source = Collector(model.program, histograms=histograms), read(model.program.module, header.SOURCE)
+        WidenFloat16()(program := model.program.copy())
+        program.sweep()
+        collector, source = Collector(program, histograms=histograms), read(program.module, header.SOURCE)
     with waiting("Compiling for calibration"):
-        probe = Probe(model.program, collector.names, find_target("cpu"))
-    count = 0
-    for batch in track(batches, "Calibrating"):
+        probe = Probe(program, collector.names, find_target("cpu"))
+    pending = track(batches, "Calibrating")
+    count = collect_in_shards(executor, probe, collector, pending) if executor else 0
+    for batch in pending:
         count += batch.count
         collector.add({name: batch.unpadded(tensor) for name, tensor in probe.run(batch.inputs).items()})
     return Calibration(collector.tensors, count, source, tuple(batches.notices))
 
 
-def calibration_for(model: Source, source: Any, *, histograms: bool = True) -> Calibration:
+def calibration_for(
+    model: Source, source: Any, executor: Executor | None = None, *, histograms: bool = True
+) -> Calibration:
     """From statistics, a file of them, or samples. Without `histograms`, they serve only the min/max observer."""
     model = load(model)
     if not is_statistics(source):
-        return _calibrate(model, source, histograms=histograms)
+        return _calibrate(model, source, executor, histograms=histograms)
     with ir_context():
         return _statistics_of(read(model.program.module, header.SOURCE), source)

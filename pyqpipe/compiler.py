@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 
 from pyqpipe import header
+from pyqpipe.compilable import check_compilable
 from pyqpipe.compiled import FORMAT, Compiled
 from pyqpipe.index_bounds import lookups
 from pyqpipe.iree_compile import iree_compile
@@ -61,6 +62,7 @@ def compile(model: Source, target: str | Target = "cpu") -> Compiled:
 
 def build(fused: Program, target: Target, *, plain: bool = False) -> Compiled:
     """Compiles a program as it stands after the fuse stage. `plain` is that of the pass `lower`."""
+    check_compilable(fused, fused=True)
     folder = tempfile.TemporaryDirectory(prefix="pyqpipe-")
     source, weights, output = (Path(folder.name) / name for name in ("model.mlir", "model.safetensors", "model.vmfb"))
     try:

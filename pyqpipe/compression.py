@@ -1,9 +1,12 @@
 """`compress` and `run_passes`: from one model to another."""
 
+from concurrent.futures import Executor
+from functools import partial
 from typing import Any
 
 from pyqpipe.analysis import health
 from pyqpipe.calibration import calibration_for, is_statistics
+from pyqpipe.executors import check_executor, in_order
 from pyqpipe.files import StrPath
 from pyqpipe.loading import Source, load
 from pyqpipe.model import Model
@@ -22,6 +25,8 @@ from qpipe_dialect.errors import Error
 from qpipe_passes.pipeline import Pipeline, run
 from qpipe_passes.plan.activations import plan_activations
 from qpipe_passes.plan.layers import plan_layers
+from qpipe_passes.weights.compress import Mapper, compress_planned
+from qpipe_passes.weights.uses import float_weights
 
 
 def compress(
@@ -32,14 +37,18 @@ def compress(
     plan_only: bool = False,
     fake: bool = False,
     check: bool = True,
+    executor: Executor | None = None,
 ) -> Model:
     """Applies a preset, a recipe file or a `Recipe`.
 
     `calibration` is samples, the result of `calibrate`, or a file that it saved. With `plan_only`, the model comes
     back with the plan in its attributes, for the passes of the `rewrite` stage to carry out. With `fake`, weights
     get their compressed values, but are stored as ordinary ones. With `check`, the result is tried on the first few
-    samples, and gets a notice and a warning if it is ruined.
+    samples, and gets a notice and a warning if it is ruined. An `executor` takes the shards of calibration and the
+    work on each weight, and gives the same bytes.
     """
+    check_executor(executor)
+    mapper: Mapper = partial(in_order, executor) if executor else map
     recipe, model = Recipe.of(recipe), load(model)
     with ir_context():
         program = model.program.copy()
@@ -53,17 +62,21 @@ def compress(
             raise Error(
                 "The recipe quantizes activations, and that needs sample inputs. Give about 100 with --calibration."
             )
-        statistics = calibration_for(model, calibration, histograms=any(wish.observer != "minmax" for wish in wishes))
+        histograms = any(wish.observer != "minmax" for wish in wishes)
+        statistics = calibration_for(model, calibration, executor, histograms=histograms)
         program.notices.extend(statistics.notices)
     elif calibration is not None and not check and not reads_samples(recipe, nodes):
         program.notices.append("the recipe needs no calibration for this model, so the samples were not read")
     with ir_context(), waiting("Compressing"):
         choose_weights(program, recipe)
         ranges = plan_layers(program, recipe, statistics.tensors) if statistics else {}
-        guide_weights(program, recipe, calibration)
+        guide_weights(program, recipe, calibration, mapper)
         if any(wish.scales != "none" for wish in wishes):
             plan_activations(program, recipe, ranges)
         if not plan_only:
+            if executor:  # ahead of the pass that would do it here
+                compress_planned(program, float_weights(program), mapper=mapper)
+                program.sweep()
             program = finish(run(program, "rewrite"), recipe, calibration, fake=fake)
     if check:
         program.notices += health.check(model.program, program, recipe, trial)

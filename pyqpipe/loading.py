@@ -1,12 +1,13 @@
-"""`load`: a model from ONNX, or from the files that `Model.save` wrote."""
+"""`load`: a model from ONNX, from PyTorch, or from the files that `Model.save` wrote."""
 
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import onnx
 
-from pyqpipe import mlir_files
+from pyqpipe import mlir_files, torch_input
 from pyqpipe.files import StrPath
 from pyqpipe.model import Model
 from pyqpipe.onnx_import import import_model
@@ -18,11 +19,26 @@ Source = StrPath | onnx.ModelProto | Model
 Shapes = Mapping[str, Sequence[int]]
 
 
-def load(source: Source, shapes: Shapes | None = None) -> Model:
-    """Reads an ONNX file or `ModelProto`, or a saved `.mlir`. `shapes` fixes dynamic dimensions of an ONNX model."""
-    if not isinstance(source, str | os.PathLike | onnx.ModelProto | Model):
-        raise Error(f"Cannot load a model from {type(source).__name__}. Give a path or an onnx.ModelProto.")
+def load(
+    source: Source | Any, shapes: Shapes | None = None, *, example_inputs: Any = None, dynamic_shapes: Any = None
+) -> Model:
+    """Reads ONNX (a file or a `ModelProto`), a saved `.mlir`, or PyTorch (a module, an exported program or a `.pt2`).
+
+    `shapes` fixes dynamic dimensions. A module is traced on `example_inputs`: a tensor, a tuple, or a dict by the
+    names in its `forward`. It keeps their shapes, except where `dynamic_shapes`, as in `torch.export`, frees them.
+    """
     path = Path(source) if isinstance(source, str | os.PathLike) else None
+    if torch_input.is_torch(source) or (path and path.suffix.lower() == ".pt2"):
+        proto, notices = torch_input.to_onnx(path or source, example_inputs, dynamic_shapes)
+        model = load(proto, shapes)
+        model.program.notices[:0] = notices
+        return Model(model.program, sources=(path,) if path else ())
+    if not isinstance(source, str | os.PathLike | onnx.ModelProto | Model):
+        raise Error(
+            f"Cannot load a model from {type(source).__name__}. Give a path, an onnx.ModelProto or a torch.nn.Module."
+        )
+    if example_inputs is not None or dynamic_shapes is not None:
+        raise Error("example_inputs and dynamic_shapes are for PyTorch modules. Fix other models' sizes with shapes=.")
     if path and path.suffix.lower() == ".vmfb":
         raise Error(f"{path} is already compiled. Give the .onnx or .mlir file that it was made from.")
     if isinstance(source, Model):

@@ -1,5 +1,6 @@
 """A model on disk: its IR as `.mlir` text, and its weights in a `.safetensors` file beside it."""
 
+import itertools
 import math
 import re
 from collections.abc import Iterable
@@ -20,6 +21,7 @@ from qpipe_dialect.tensors import dtype_of, static_shape
 from qpipe_passes.program import Program
 
 FORMAT = 1
+_MAX_BRACKETS = 100
 
 
 def weights_path(path: Path) -> Path:
@@ -28,7 +30,7 @@ def weights_path(path: Path) -> Path:
 
 def to_text(program: Program) -> str:
     text: str = program.module.get_asm(enable_debug_info=True, use_local_scope=True)
-    return text.replace(" loc(unknown)\n", "\n").removesuffix(" loc(unknown)") + "\n"
+    return re.sub(r' loc\((unknown|"-":\d+:\d+)\)$', "", text, flags=re.MULTILINE) + "\n"
 
 
 def check_outputs(path: Path, protect: Iterable[StrPath]) -> None:
@@ -46,10 +48,14 @@ def check_outputs(path: Path, protect: Iterable[StrPath]) -> None:
         )
 
 
+def _label(store: WeightStore) -> str:
+    return f"weights {FORMAT} {digest(store[key] for key in sorted(store))}"
+
+
 def save(program: Program, path: Path, protect: Iterable[StrPath]) -> None:
     check_outputs(path, protect)
     program = program.copy()
-    label = f"weights {FORMAT} {digest(program.store[key] for key in sorted(program.store))}"
+    label = _label(program.store)
     write(program.module, header.FORMAT, FORMAT)
     write(program.module, header.WEIGHTS, label)
     with writing(path, weights_path(path)) as (text, weights):
@@ -70,6 +76,14 @@ def _check_weights(program: Program, path: Path) -> None:
             )
 
 
+def _check_nesting(text: str, path: Path) -> None:
+    """MLIR's parser would overflow its stack."""
+    bare = re.sub(r'"(?:[^"\\\n]|\\.)*+"|//.*|->', "", text)
+    steps = (1 if bracket in "([{<" else -1 for bracket in re.findall(r"[][(){}<>]", bare))
+    if max(itertools.accumulate(steps, lambda depth, step: max(depth + step, 0)), default=0) > _MAX_BRACKETS:
+        raise Error(f"{path} nests more than {_MAX_BRACKETS} brackets, which is the limit. Save the model again.")
+
+
 def load(path: Path) -> Program:
     try:
         text = path.read_text("utf-8-sig")
@@ -82,6 +96,7 @@ def load(path: Path) -> Program:
         raise Error(f"{path} is not a model that pyqpipe saved. Make one with `pyqpipe compress`.")
     if int(version[1]) != FORMAT:
         raise Error(f"{path} has format {version[1]}, and this pyqpipe reads format {FORMAT}. Upgrade pyqpipe.")
+    _check_nesting(text, path)
     try:
         module = ir.Module.parse(text).operation.clone(ip=False)
     except ir.MLIRError as error:
@@ -93,6 +108,12 @@ def load(path: Path) -> Program:
         raise Error(
             f"{weights_path(path)} holds the weights of another model than {path}. Keep the two files together."
         )
+    try:
+        whole = label == _label(store)
+    except Exception:  # NumPy and safetensors refuse a damaged type or shape in several ways.
+        whole = False
+    if not whole:
+        raise Error(f"{weights_path(path)} is damaged: its checksum is wrong. Copy it again, or save the model again.")
     write(module, header.WEIGHTS, None)
     program = Program(module, store)
     try:

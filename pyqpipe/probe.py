@@ -1,14 +1,19 @@
 """Runs a model and returns chosen tensors, by the names that survive every rewrite."""
 
+import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 from torch_mlir import ir
 
 from pyqpipe import header
+from pyqpipe.compiled import Compiled
 from pyqpipe.compiler import build
 from pyqpipe.runners import start
+from pyqpipe.session import Session
 from pyqpipe.signature import TensorSpec
 from pyqpipe.targets import Target
 from qpipe_dialect.attributes import write
@@ -64,7 +69,21 @@ class Probe:
             computed = [name for name in dict.fromkeys(names) if name not in inputs]
             fused = pipeline.run(returning(program, computed), "fuse,layout") if computed else None
             self._orders = _drop_last_transposes(fused, computed) if fused else {}
-        self._session = start(build(fused, target)) if fused else None
+        self._compiled = build(fused, target) if fused else None
+        self._session = start(self._compiled) if self._compiled else None
+        self.size = self._compiled.size if self._compiled else 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        """An executor's worker gets the compiled file, and runs it on one thread."""
+        return vars(self) | {"_session": None, "_compiled": self._compiled and self._compiled.path.read_bytes()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if content := state["_compiled"]:
+            folder = tempfile.TemporaryDirectory(prefix="pyqpipe-")
+            (path := Path(folder.name, "probe.vmfb")).write_bytes(content)
+            self._compiled = Compiled(path, keep=folder)
+            self._session = Session(self._compiled, threads=1)
 
     def run(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         tensors = self._session.run(inputs) if self._session else {}

@@ -1,5 +1,6 @@
 """Finds the arrays and the labels in files, folders and Python objects."""
 
+import itertools
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -17,6 +18,8 @@ from qpipe_dialect.errors import Error
 Array = np.ndarray | StoredArray
 
 LABEL_NAMES = ("labels", "label", "y")
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
+TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".jsonl")
 
 
 @dataclass(frozen=True)
@@ -28,10 +31,35 @@ class Item:
     notices: list[str]
 
 
+def is_raw(path: Path) -> bool:
+    """Whether it may hold images or sentences: it is not arrays, or statistics, or a folder of arrays."""
+    if path.suffix.lower() in SUFFIXES:
+        return False
+    if path.is_dir():
+        return not any(each.suffix.lower() in SUFFIXES and each.stem not in LABEL_NAMES for each in path.glob("*"))
+    try:
+        with path.open("rb") as file:
+            start = file.read(10)
+    except OSError:
+        return True
+    return not (start.startswith((b"\x93NUMPY", b"PK\x03\x04")) or start[7:] == b'\0{"')
+
+
+def skipped(folder: Path, strays: Sequence[str], wanted: str) -> list[str]:
+    shown = ", ".join(strays[:3]) + (f" and {len(strays) - 3} more" if len(strays) > 3 else "")
+    return [f"Skipped what is not {wanted} in {folder}: {shown}."] if strays else []
+
+
+def holds_images(path: Path) -> bool:
+    return is_raw(path) and any(
+        each.suffix.lower() in IMAGE_SUFFIXES for each in itertools.chain([path], path.rglob("*"))
+    )
+
+
 def list_folder(folder: Path, specs: Sequence[TensorSpec]) -> tuple[list[tuple[str, Any]], Path | None, list[str]]:
     """The folder's contents, each with its path; its file of labels, if it has one; and notices."""
     try:
-        entries = sorted(folder.iterdir(), key=_natural_order)
+        entries = sorted(folder.iterdir(), key=natural_order)
     except OSError as error:
         raise Error(f"Cannot read {folder}: {error.strerror}. Check its permissions.") from error
     files, strays, labels = [], [], None
@@ -45,9 +73,8 @@ def list_folder(folder: Path, specs: Sequence[TensorSpec]) -> tuple[list[tuple[s
         else:
             strays.append(entry.name)
     if not files:
-        raise Error(f"{folder} holds no samples. Put .npy or .npz files in it.")
-    shown = ", ".join(strays[:3]) + (f" and {len(strays) - 3} more" if len(strays) > 3 else "")
-    notices = [f"Skipped what is not a sample file in {folder}: {shown}."] if strays else []
+        raise Error(f"{folder} holds no samples. Put .npy or .npz files in it, or images.")
+    notices = skipped(folder, strays, "a sample file")
     if sorted(file.name for file in files) == sorted(f"{name}.npy" for name in names):
         return [(str(folder), {file.stem: open_arrays(file) for file in files})], labels, notices
     return [(str(file), open_arrays(file)) for file in files], labels, notices
@@ -58,6 +85,8 @@ def to_item(value: Any, specs: Sequence[TensorSpec]) -> Item:
     names = [spec.name for spec in specs]
     if isinstance(value, Mapping) and value and set(value) == {f"arr_{i}" for i in range(len(value))} - set(names):
         value = tuple(value[f"arr_{i}"] for i in range(len(value)))
+    if isinstance(value, tuple | list) and len(value) == 2 and isinstance(value[0], Mapping):
+        value = {**value[0], "labels": value[1]}
     if not isinstance(value, Mapping):
         # A DataLoader yields lists of tensors, but a list of numbers is one array.
         several = isinstance(value, tuple) or (isinstance(value, list) and any(_rank(v) for v in value[:1]))
@@ -125,6 +154,6 @@ def _whole_numbers(value: Any) -> np.ndarray | None:
     return whole if (whole == array).all() else None
 
 
-def _natural_order(path: Path) -> tuple[list[int | str], str]:
+def natural_order(path: Path) -> tuple[list[int | str], str]:
     """Sorts 2.npy before 10.npy, so that labels given apart line up."""
     return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", path.name))], path.name

@@ -11,9 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pyqpipe.array_files import open_arrays
+from pyqpipe.images import Images
 from pyqpipe.inputs import convert
+from pyqpipe.raw_samples import Prepared, RawSamples
 from pyqpipe.sample_layout import Column, find_columns, has_batch_axis
-from pyqpipe.sample_sources import list_folder, read_labels, to_item
+from pyqpipe.sample_sources import TEXT_SUFFIXES, holds_images, is_raw, list_folder, read_labels, to_item
 from pyqpipe.signature import TensorSpec
 from qpipe_dialect.errors import Error
 
@@ -60,15 +62,25 @@ def read_samples(source: Any, inputs: Sequence[TensorSpec], *, labels: Any = Non
     """Open `source` as samples for a model with these `inputs`.
 
     `source` is an iterable of dicts, tuples or arrays; one dict or array with samples along the first axis; or the
-    path of a .npz file, a .npy file or a folder of them. `labels` is an array or a path, and beats any labels that
-    lie beside the inputs.
+    path of a .npz file, a .npy file or a folder of them; or `Images` or `Sentences`. `labels` is an array or a path,
+    and beats any labels that lie beside the inputs.
     """
     if not inputs:
         raise Error("The model has no inputs, so it cannot take samples.")
     notices: list[str] = []
     name = "The data"
     items: Iterable[tuple[str, Any]]
-    if isinstance(source, str | os.PathLike):
+    if isinstance(source, str | os.PathLike) and not isinstance(source, RawSamples):
+        if holds_images(Path(source)):
+            source = Images(source)
+        elif Path(source).suffix.lower() in TEXT_SUFFIXES and is_raw(Path(source)):
+            raise Error(f"{source} is text, not arrays. For sentences, add --tokenizer tokenizer.json.")
+    if isinstance(source, RawSamples):
+        if labels is not None and getattr(source, "limit", None):
+            raise Error("Labels that are given apart do not line up with a limit. Leave the limit out.")
+        name, items = str(source), (prepared := source.prepare(inputs))
+        notices = prepared.notices
+    elif isinstance(source, str | os.PathLike):
         path = Path(source)
         name = str(path)
         if os.path.isdir(path):
@@ -102,6 +114,9 @@ class Samples:
         self.total: int | None = None
         self._name, self._items, self._specs, self._labels = name, items, specs, labels
         self._batched = has_batch_axis(specs)
+        if isinstance(items, Prepared):
+            self.total = len(items)
+            self._labels = None if labels is None else _one_for_each(labels, self.total)
         if not isinstance(items, list):
             # The first item shows most mistakes. It is kept, as the source may not give it twice.
             parts = self._parts()

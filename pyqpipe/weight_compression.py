@@ -22,12 +22,14 @@ from qpipe_passes.pipeline import run
 from qpipe_passes.plan.nodes import node_of, plannable_nodes
 from qpipe_passes.plan.options import Node
 from qpipe_passes.program import Program
+from qpipe_passes.weights.compress import Mapper
 from qpipe_passes.weights.decompress import DecompressWeights
 from qpipe_passes.weights.encoding import WeightPlan
 from qpipe_passes.weights.float16 import FLOAT32, LARGEST, OVERFLOWS, ComputeFloat16
 from qpipe_passes.weights.plan import options_for, plan_weights
 from qpipe_passes.weights.tie import TieWeights
 from qpipe_passes.weights.uses import float_weights, weight_uses
+from qpipe_passes.weights.widen import WidenFloat16
 
 _HEADROOM = 2  # other inputs may give larger values than the samples did
 
@@ -48,6 +50,9 @@ def _has_samples(calibration: Any) -> bool:
 def prepare(program: Program, recipe: Recipe) -> list[Node]:
     """Ties weights, and refuses a recipe that does not fit the model. Returns the nodes that it can change."""
     if _is_on(program, recipe):
+        if recipe.weights.method != "float16":
+            WidenFloat16()(program)
+            program.sweep()
         TieWeights()(program)
         program.sweep()
     nodes = plannable_nodes(program)
@@ -77,13 +82,13 @@ def choose_weights(program: Program, recipe: Recipe) -> None:
 
 
 @ir_context()
-def guide_weights(program: Program, recipe: Recipe, calibration: Any = None) -> None:
+def guide_weights(program: Program, recipe: Recipe, calibration: Any = None, mapper: Mapper = map) -> None:
     """The planned weights that samples guide are compressed at once, since the IR holds no samples."""
     planned = (op for op in float_weights(program) if WeightPlan.of(op))
     if not (guided := [op for op in planned if options_for(weight_uses(op.output), recipe).wants_samples]):
         return
     if _has_samples(calibration):
-        round_with_samples(program, guided, calibration)
+        round_with_samples(program, guided, calibration, mapper)
     elif any(options_for(weight_uses(op.output), recipe).rounding == "auto" for op in guided):
         given = "no samples were given" if calibration is None else "saved statistics hold no samples"
         program.notices.append(

@@ -15,7 +15,7 @@ from pyqpipe.targets import find_target
 from qpipe_passes.numerics.gptq import Layout
 from qpipe_passes.numerics.moments import Accumulator, Moments
 from qpipe_passes.program import Program
-from qpipe_passes.weights.compress import compress_planned
+from qpipe_passes.weights.compress import Mapper, compress_planned
 from qpipe_passes.weights.inputs import Reading, readings
 
 MEMORY = 1 << 30  # bytes of second moments that are held at once
@@ -73,7 +73,7 @@ def _inputs(program: Program, share: _Share, moments: Mapping[Reading, Moments])
     return inputs
 
 
-def round_with_samples(program: Program, weights: Iterable[Any], source: Any) -> None:
+def round_with_samples(program: Program, weights: Iterable[Any], source: Any, mapper: Mapper = map) -> None:
     """Compresses planned weights by GPTQ, each on the inputs that the float model gives it."""
     shares, exact = _shares(program, weights), program.copy()
     if len(shares) > 1 and isinstance(source, Iterator):
@@ -81,7 +81,7 @@ def round_with_samples(program: Program, weights: Iterable[Any], source: Any) ->
     samples = read_samples(source, header.signature_of(program).inputs)
     for share in shares:
         inputs = _inputs(program, share, _gather(exact, _readings_of(share), samples))
-        compress_planned(program, list(inputs), inputs)
+        compress_planned(program, list(inputs), inputs, mapper)
         del inputs
     program.notices += [notice for notice in samples.notices if notice not in program.notices]
     program.sweep()

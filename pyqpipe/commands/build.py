@@ -136,6 +136,7 @@ def compile(
     as_json: Json = False,
 ) -> None:
     """Compile a model to a .vmfb, compressing it first if there is a recipe."""
+    from pyqpipe.compilable import check_compilable
     from pyqpipe.progress import waiting
     from pyqpipe.targets import find_target
 
@@ -147,6 +148,7 @@ def compile(
     find_target(target)
     chosen = pyqpipe.Recipe.of(recipe) if recipe else None
     loaded = pyqpipe.load(model, parse_shapes(shape))
+    check_compilable(loaded.program)
     small = pyqpipe.compress(loaded, chosen, calibration) if chosen else loaded
     with waiting("Compiling"):
         compiled = pyqpipe.compile(small, target)

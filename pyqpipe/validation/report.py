@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from pyqpipe.compiled import Compiled
 from pyqpipe.tables import aligned
 from pyqpipe.validation.end_to_end import Limits
 
@@ -177,6 +178,7 @@ class Report:
     targets: tuple[TargetReport, ...]
     agreements: tuple[Agreement, ...] = ()
     notices: tuple[str, ...] = ()
+    compiled: tuple[Compiled, ...] = ()  # the very files that were judged, one for each target
 
     @property
     def failed(self) -> bool:

@@ -180,7 +180,7 @@ class _Validation:
             for name, closeness in comparison.outputs.items()
         )
         ordered = tuple(reports[compiled.target] for compiled in self.files)
-        return Report(self.count, ordered, agreements, tuple(dict.fromkeys(self.notices)))
+        return Report(self.count, ordered, agreements, tuple(dict.fromkeys(self.notices)), tuple(self.files))
 
 
 def validate(

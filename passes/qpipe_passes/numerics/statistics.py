@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +23,16 @@ class Statistics:
     high: float = -math.inf
     counts: np.ndarray = field(default_factory=lambda: np.zeros(BINS, np.int64))
     channels: Channels | None = None  # of a contraction's input
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        """Only the bins in use travel to and from an executor's workers."""
+        used = np.flatnonzero(self.counts != 0)
+        return self.low, self.high, self.channels, used, self.counts[used]
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.low, self.high, self.channels, used, counts = state
+        self.counts = np.zeros(BINS, np.int64)
+        self.counts[used] = counts
 
     def _stretch(self, low: float, high: float) -> None:
         # NumPy's extremes keep a NaN whichever side it comes from. Adding 0 turns -0.0 into 0.0.

@@ -5,6 +5,7 @@ from qpipe_passes.weights.compress import CompressWeights
 from qpipe_passes.weights.decompress import DecompressWeights
 from qpipe_passes.weights.float16 import ComputeFloat16
 from qpipe_passes.weights.tie import TieWeights
+from qpipe_passes.weights.widen import WidenFloat16
 
 STAGE: tuple[Pass, ...] = (CompressWeights(),)
-ON_REQUEST: tuple[Pass, ...] = (TieWeights(), DecompressWeights(), ComputeFloat16())
+ON_REQUEST: tuple[Pass, ...] = (TieWeights(), DecompressWeights(), ComputeFloat16(), WidenFloat16())
