@@ -59,7 +59,8 @@ def _epilogue(op: Any, vectors: Sequence[ir.Value] = (), residual: ir.Value | No
     steps = read(op, "epilogue")
     for step in steps:
         need(isinstance(step, Step) and step.kind in STEP_NUMBERS, f"a step must be one of {', '.join(STEP_NUMBERS)}")
-        need(len(step.numbers) == STEP_NUMBERS[step.kind], f"{step.kind} takes {STEP_NUMBERS[step.kind]} numbers")
+        fits = [isinstance(each, int | float) for each in step.numbers] == [True] * STEP_NUMBERS[step.kind]
+        need(fits, f"{step.kind} takes {STEP_NUMBERS[step.kind]} numbers")
         rounds = step.kind in ("round", "quantize")
         need(
             step.kind in RESIDUAL_STEPS or rounds == bool(step.quantization), "only rounding steps have a #qpipe.quant"
@@ -128,7 +129,8 @@ def _windowed_shape(shape: Shape, window: Window, channels: int | None) -> Shape
     rank = len(shape) - 2
     positive = all(whole_numbers(part, rank, 1) for part in (window.sizes, window.strides, window.dilations))
     need(rank > 0 and positive, "the window needs a positive size, stride and dilation for each spatial axis")
-    need(whole_numbers(window.before + window.after, 2 * rank, 0), "each spatial axis needs paddings of 0 or more")
+    padded = all(whole_numbers(part, rank, 0) for part in (window.before, window.after))
+    need(padded, "each spatial axis needs paddings of 0 or more")
     lengths = (
         None if length is None else (length - window.shrink(axis)) // window.strides[axis] + 1
         for axis, length in enumerate(shape[1:-1])
