@@ -71,6 +71,12 @@ def one_mma(mma, block, source):
     return ([each.view(np.int32) for each in sums] * 2)[:4]
 
 
+def one_ldmatrix(block, source):
+    shared = block.shared(16 * THREADS).view(np.int32) + 4 * block.thread
+    shared.store(0, [source[block.thread * WORDS + word] for word in range(4)])
+    return block.load_matrices([shared])[0]
+
+
 # From CUTLASS's mma_traits_sm80.hpp and mma_traits_sm75.hpp: the size and the stride of each digit of a lane's number,
 # then of a value's number, in a column-major matrix. For the rows, the columns and the sums.
 SUMS = [(4, 32), (8, 1), (2, 16), (2, 8)]
@@ -93,6 +99,7 @@ MMAS = {
 def run():
     codes = {name: functools.partial(one_mma, mma) for name, mma in MMAS.items()}
     codes |= {
+        "ldmatrix": one_ldmatrix,
         "sound": reverse,
         "no_wait": functools.partial(reverse, waits=False),
         "no_barrier": functools.partial(reverse, meets=False),
@@ -119,6 +126,12 @@ def test_mma_has_nvidias_layout(run, name):
         words[64:96, first : first + registers.shape[1]] = registers
     sums = run(words)[name][64:96, : 2 * mma.bands].view(mma.sum_type)
     np.testing.assert_array_equal(sums, fragments(rows @ columns.T, LAYOUTS[name][2]))
+
+
+def test_ldmatrix_has_nvidias_layout(run):
+    """By CUTLASS's copy_traits_sm75.hpp, word `w` of lane `n` is word `n + 32 * w` of the warp's rows."""
+    words = np.arange(THREADS * WORDS, dtype=np.int32).reshape(THREADS, WORDS)
+    np.testing.assert_array_equal(run(words)["ldmatrix"][32:64], words[32:64, :4].reshape(4, 32).T)
 
 
 def test_a_missing_wait_or_barrier_gives_a_wrong_result(run):

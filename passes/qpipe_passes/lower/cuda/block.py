@@ -76,7 +76,7 @@ class Buffer:
 
 
 class Block:
-    """A block of threads on a GPU. All of them must reach each barrier, and a whole warp each `mma` and `exchange`."""
+    """A block of threads. All must reach each barrier, and a whole warp what its lanes do together."""
 
     def __init__(self) -> None:
         self.number = int32(iree_ops.workgroup("id"))
@@ -134,6 +134,20 @@ class Block:
             llvm.call_intrinsic(each.value.type, name, [everyone, each.value, mask, last], [], []) for each in values
         )
         return [Expr(value, each.dtype) for value, each in zip(shuffled, values, strict=True)]
+
+    def load_matrices(self, rows: Sequence[Buffer]) -> list[Registers]:
+        """Each `ldmatrix` reads four matrices of eight rows from shared memory, and each lane names one row.
+
+        A row has 16 bytes. Lane `4 * g + q` gets word `q` of row `g` of each matrix.
+        """
+        word, loaded = mlir_type(np.int32), []
+        for row in rows:
+            address = (Expr(memref.extract_aligned_pointer_as_index(row.memory), INDEX) + row.start).astype(np.int64)
+            pointer = llvm.inttoptr(ir.Type.parse("!llvm.ptr<3>"), address.value)
+            name = "llvm.nvvm.ldmatrix.sync.aligned.m8n8.x4.b16"
+            words = llvm.call_intrinsic(llvm.StructType.get_literal([word] * 4), name, [pointer], [], [])
+            loaded.append([Expr(llvm.extractvalue(word, words, [at]), np.dtype(np.int32)) for at in range(4)])
+        return loaded
 
     def mma(
         self, mma: Mma, rows: Sequence[Registers], columns: Sequence[Registers], sums: Sequence[Registers]

@@ -38,6 +38,11 @@ def load_widened(buffer: Buffer, offset: Index, count: int) -> Registers:
     return [each.astype(np.float32) if each.dtype == np.float16 else each for each in buffer.load(offset, count)]
 
 
+def _swizzled(row: Expr, part: Expr) -> Expr:
+    """Where a row keeps that part of its step. The same part of eight rows then lies in all the banks."""
+    return (part ^ row // 2 % QUAD) * WIDEST
+
+
 def _chunks(values: Registers, size: int) -> list[Registers]:
     return [values[at : at + size] for at in range(0, len(values), size)]
 
@@ -138,7 +143,7 @@ class _Thread:
 
     def _copy_rows(self, turn: Expr, stage: Buffer) -> None:
         kernel, (deep, row, part) = self.kernel, self.copier
-        own, step = stage + ((deep * self.tiling.rows + row) * STEP + part * WIDEST), kernel.weights.step
+        own, step = stage + ((deep * self.tiling.rows + row) * STEP + _swizzled(row, part)), kernel.weights.step
         targets = [(own + each * STEP).view(self.source.dtype) for each in range(0, self.tiling.rows, self.rows_apart)]
         at = (turn * self.tiling.warps_deep + deep) * step + part * (step // QUAD)
         ragged = kernel.turns * self.tiling.warps_deep * step > kernel.loader.depth
@@ -176,20 +181,29 @@ class _Thread:
         step = self._step(turn, self.deep)
         return [self.kernel.weights.parameters(self.weights, self.block.lane, band, step) for band in bands]
 
+    def _load_rows(self, stage: Buffer) -> list[Registers]:
+        """For each band, the lane's word of each quarter of the step, in the registers where `mma` wants them."""
+        tiling, row, half = self.tiling, self.block.lane % TILE_ROWS, self.block.lane // TILE_ROWS
+        own = stage + ((self.deep * tiling.warps_down + self.down) * tiling.down * TILE_ROWS + row) * STEP
+        halves = [own + _swizzled(row, half + first) for first in (0, 2)]
+        loaded = self.block.load_matrices(
+            [each + tile * TILE_ROWS * STEP for tile in range(tiling.down) for each in halves]
+        )
+        return [(low + high)[band::2] for low, high in zip(loaded[::2], loaded[1::2], strict=True) for band in (0, 1)]
+
     def _add_products(self, stage: Buffer, parameters: list[Registers], sums: Sums) -> Sums:
         kernel, tiling, lane, weights = self.kernel, self.tiling, self.block.lane, self.kernel.weights
-        word = np.float32 if self.source.dtype == np.float32 else np.int32
-        own = stage + ((self.deep * tiling.warps_down + self.down) * tiling.down * TILE_ROWS * STEP + lane * WIDEST)
-        rows = [(own + band * BAND * STEP).view(word).load(0, 4) for band in range(len(sums))]
+        rows = self._load_rows(stage)
         first = (self.deep * tiling.warps_across + self.across) * tiling.across
         records = stage + kernel.row_bytes + first * weights.record
         columns = [
             weights.decode(self.weights, lane, records + band * weights.record, each)
             for band, each in enumerate(parameters)
         ]
-        if word is np.int32:
+        if self.source.dtype != np.float32:
             ones = [[constant(0x01010101, np.int32)] * 4] * self.sums_rows
             return products.multiply(self.block, kernel.mma, rows, columns + ones, sums)
+        rows = [[word.view(np.float32) for word in band] for band in rows]
         added = products.multiply_float32(self.block, kernel.mma, rows, columns, columns_fit=weights.fits_tf32)
         scales = [scale for each in parameters for scale in weights.scales(each) or (None, None)]
         return [

@@ -166,6 +166,16 @@ class EmulatedBlock(Block):
         iree_ops.create(threads.MEETING)
         return [get(self.thread ^ distance) for _, get in slots]
 
+    def load_matrices(self, rows: Sequence[Buffer]) -> list[Registers]:
+        start = self._reserve(4 * len(rows))
+        for number, row in enumerate(rows):
+            self._own(start + 4 * number).write(row.read(WIDEST))
+        iree_ops.create(threads.MEETING)
+        lanes = [(self.warp * WARP + self.lane // QUAD + matrix * BAND).astype(INDEX) for matrix in range(4)]
+        words = [(self.lane % QUAD + (start + 4 * number)).astype(INDEX) for number in range(len(rows))]
+        view, dtype = self._own_views[4], np.dtype(np.int32)
+        return [[Expr(memref.load(view, [lane.value, word.value]), dtype) for lane in lanes] for word in words]
+
     def mma(
         self, mma: Mma, rows: Sequence[Registers], columns: Sequence[Registers], sums: Sequence[Registers]
     ) -> list[Registers]:

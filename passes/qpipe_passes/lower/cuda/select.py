@@ -17,7 +17,7 @@ from qpipe_passes.graph import kind, producer, users
 from qpipe_passes.lower import matrices
 from qpipe_passes.lower.contraction import Contraction, IntegerWeights, Matrix, check_sizes
 from qpipe_passes.lower.cuda import attention, layer_norm, tiling
-from qpipe_passes.lower.cuda.architectures import BAND, Architecture
+from qpipe_passes.lower.cuda.architectures import Architecture
 from qpipe_passes.lower.cuda.contraction import ContractionKernel
 from qpipe_passes.lower.cuda.depthwise import DepthwiseKernel
 from qpipe_passes.lower.cuda.float16 import after_narrowing, before_widening
@@ -90,10 +90,11 @@ def _packed_at_run_time(
     element = matrices.element_of(lowering, contraction, integers)
 
     def packed(at: list[Expr]) -> Expr:
-        column, step = minimum(at[1] * BAND + at[3], weights.columns - 1), at[2] * weights.step + at[4]
-        return select(step < weights.depth, element(at[0], column, minimum(step, weights.depth - 1)).astype(dtype), 0)
+        column, step = weights.unpacked(at[1:])
+        value = element(at[0], minimum(column, weights.columns - 1), minimum(step, weights.depth - 1))
+        return select(step < weights.depth, value.astype(dtype), 0)
 
-    return weights, generate((contraction.groups, weights.bands, weights.steps, BAND, weights.step), dtype, packed)
+    return weights, generate((contraction.groups, *weights.shape), dtype, packed)
 
 
 def lower_contraction(lowering: Lowering, isa: Architecture, op: Any) -> list[Tensor]:

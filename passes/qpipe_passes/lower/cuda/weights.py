@@ -1,7 +1,7 @@
 """Weights packed as the lanes of a warp read them, and their decoding in registers.
 
-The order is [group, band of columns, step, column, depth]. One band and one step make a record, of which lane `n`
-takes the `n`th part: a sum does not care about the order of its terms, so long as the rows are read the same way.
+The order is [group, band of columns, step, column, lane of the quad, quarter of the step, depth]. One band and one step
+make a record, of which lane `n` takes the `n`th part in one load.
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ import numpy as np
 from qpipe_passes.lower.cuda.architectures import BAND, QUAD, WARP
 from qpipe_passes.lower.cuda.block import Buffer, Registers
 from qpipe_passes.lower.cuda.tiling import STEP
-from qpipe_passes.lower.expr import Expr, ceil_div, constant, minimum
+from qpipe_passes.lower.expr import Expr, ceil_div, constant, minimum, ravel
 
 _WHOLE = 0x4B000000  # as a float32, 2**23. Small integers can be written into its low bits
 
@@ -61,7 +61,17 @@ class Dense:
     def arrange(self, weights: np.ndarray) -> np.ndarray:
         """From [group, column, depth]."""
         padded = np.pad(weights, ((0, 0), (0, -self.columns % BAND), (0, -self.depth % self.step)))
-        return padded.reshape(-1, BAND, self.steps, self.step).transpose(0, 2, 1, 3).reshape(-1)
+        return padded.reshape(-1, BAND, self.steps, 4, QUAD, self.shape[-1]).transpose(0, 2, 1, 4, 3, 5).reshape(-1)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of one group."""
+        return self.bands, self.steps, BAND, QUAD, 4, self.step // (4 * QUAD)
+
+    def unpacked(self, position: Sequence[Expr]) -> tuple[Expr, Expr]:
+        """The column and the depth of a position in `shape`."""
+        band, step, column, lane, quarter, depth = position
+        return band * BAND + column, ravel((step, quarter, lane, depth), (self.steps, 4, QUAD, self.shape[-1]))
 
     def by_band(self, parameters: np.ndarray) -> np.ndarray:
         """From [group, column, block] to [band, block, column]."""
