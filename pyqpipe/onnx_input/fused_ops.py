@@ -40,6 +40,10 @@ def spell_out(node: ir.Node) -> list[ir.Node]:
     return w.added if node.graph is None else [*w.added, node]
 
 
+def _padded(inputs: tuple[Any, ...], count: int) -> list[Any]:
+    return [*inputs, *[None] * count][:count]
+
+
 def _ints(*numbers: int) -> np.ndarray:
     return np.array(numbers, np.int64)
 
@@ -132,7 +136,7 @@ def _count_to(w: Writer, x: ir.Value, axis: int) -> ir.Value:
 
 
 def _embeddings(w: Writer, *inputs: Any) -> None:
-    ids, segments, words, positions, kinds, gain, offset, mask, places = (*inputs, None, None)[:9]
+    ids, segments, words, positions, kinds, gain, offset, mask, places = _padded(inputs, 9)
     rows = [w.op("Gather", words, ids), w.op("Gather", positions, places or _count_to(w, ids, 1))]
     total = _sum(w, *rows, segments and w.op("Gather", kinds, segments))
     result = w.op("LayerNormalization", total, gain, offset, axis=-1, epsilon=attribute(w.node, "epsilon", 1e-12))
@@ -172,7 +176,7 @@ def _attend(w: Writer, q: ir.Value, k: ir.Value, v: ir.Value, width: Any, mask: 
 
 
 def _attention(w: Writer, *inputs: Any) -> None:
-    x, weight, bias, mask, past, score_bias = (*inputs, None, None, None, None)[:6]
+    x, weight, bias, mask, past, score_bias = _padded(inputs, 6)
     for name in ("do_rotary", "past_present_share_buffer"):
         if attribute(w.node, name):
             raise NotImplementedError(name)
@@ -193,7 +197,7 @@ def _attention(w: Writer, *inputs: Any) -> None:
 
 
 def _multi_head_attention(w: Writer, *inputs: Any) -> None:
-    *parts, bias, mask, score_bias, past_keys, past_values, shared = (*inputs, *[None] * 8)[:9]
+    *parts, bias, mask, score_bias, past_keys, past_values, shared = _padded(inputs, 9)
     if None in parts or any(len(dims(part)) != 3 for part in parts) or shared is not None:
         raise NotImplementedError("packed operands, or a shared buffer for the past")
     widths: list[Any] = [dims(part)[2] for part in parts]

@@ -37,7 +37,7 @@ def _in_rows_of(last: ir.Node, x: ir.Value, depth: int) -> ir.Value | None:
 
 
 def _unflatten(gemm: ir.Node) -> None:
-    first, last = gemm.inputs[0] and gemm.inputs[0].producer(), graphs.only_consumer(gemm.outputs[0])
+    first, last = operand(gemm, 0).producer(), graphs.only_consumer(gemm.outputs[0])
     if first is None or first.op_type not in ("Reshape", "Flatten") or last is None or last.op_type != "Reshape":
         return
     if attribute(gemm, "transA") or attribute(gemm, "alpha", 1) != 1 or attribute(gemm, "beta", 1) != 1:
