@@ -1,9 +1,11 @@
 """The MLIR context that all models share."""
 
 import functools
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import ModuleType
 
 from torch_mlir import ir
 from torch_mlir.dialects import torch
@@ -12,6 +14,8 @@ from qpipe_dialect import ops  # noqa: F401 (defining the ops adds them to the d
 from qpipe_dialect.attributes import Qpipe
 
 _LOCK = threading.RLock()
+# The bindings search the disk for a dialect's module at every touch of one of its ops, until they find one.
+_WITHOUT_MODULES = ("qpipe", "torch_c", "flow", "hal", "stream", "util")
 
 
 def _identity_hash(op: ir.Operation) -> int:
@@ -23,6 +27,8 @@ def _identity_hash(op: ir.Operation) -> int:
 def _context() -> ir.Context:
     # The bindings compare ops by identity but hash their content, so a set would lose an op when a pass changes it.
     ir._OperationBase.__hash__ = _identity_hash
+    for name in _WITHOUT_MODULES:
+        sys.modules.setdefault(module := f"torch_mlir.dialects.{name}", ModuleType(module))
     context = ir.Context()
     context.enable_multithreading(False)  # verifiers are Python, and other threads would wait for the GIL for ever
     context.allow_unregistered_dialects = True  # lowering emits IREE's own ops, which these bindings lack
