@@ -8,6 +8,8 @@ from pyqpipe import ptx
 from pyqpipe.runners import place_of
 from pyqpipe.targets import find_target
 
+os.environ.setdefault("GALLIVM_PERF", "nopt")  # lavapipe would take longer to optimize a shader than to run it
+
 
 def missing(reason):
     """A skip on a user's machine, and a failure in .ci/run."""

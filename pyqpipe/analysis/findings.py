@@ -20,7 +20,7 @@ class Histogram:
 
     layer: str
     tensor: str
-    role: str  # "input" or "weight"
+    role: str  # "input" or "weight", with "equalized" in front if channels were scaled
     low: float
     high: float
     counts: tuple[int, ...]

@@ -53,9 +53,9 @@ def _weight(exact: Program, compressed: Program, site: Site) -> Iterator[Histogr
     if before is None or after is None:
         return iter(())
     weight, decoded = Statistics(), compressed.array(after)
-    is_equalized = site.rounded is not None and site.rounded not in exact.values_by_name()
-    weight.add(decoded if is_equalized else exact.array(before))
-    return _histogram(site, str(site.weight), "weight", weight, (float(decoded.min()), float(decoded.max())))
+    weight.add(decoded if site.is_equalized else exact.array(before))
+    role = "equalized weight" if site.is_equalized else "weight"
+    return _histogram(site, str(site.weight), role, weight, (float(decoded.min()), float(decoded.max())))
 
 
 def histograms(
@@ -63,10 +63,11 @@ def histograms(
 ) -> Iterator[Histogram]:
     inputs = _inputs(exact, compressed, sites, batches)
     for site in sites:
+        role = "equalized input" if site.is_equalized else "input"
         if site.rounded and (coding := site.quantization):
             low, high = ((end - coding.zero_point) * coding.scale for end in coding.limits)
-            yield from _histogram(site, site.rounded, "input", inputs[site.rounded], (low, high), coding.scale / 2)
+            yield from _histogram(site, site.rounded, role, inputs[site.rounded], (low, high), coding.scale / 2)
         elif site.rounded:
-            yield from _histogram(site, site.rounded, "input", inputs[site.rounded], None)
+            yield from _histogram(site, site.rounded, role, inputs[site.rounded], None)
         if site.weight_noise:
             yield from _weight(exact, compressed, site)

@@ -134,7 +134,8 @@ def _histogram(plot: Histogram) -> str:
         marks.append(_text(x(0), _HEIGHT - 8, "middle", "0"))
     about = "its range varies, by row or by channel"
     if plot.kept:
-        about = f"codes cover {plot.kept[0]:.3g} to {plot.kept[1]:.3g}, and clip {plot.clipped:.3%} of the values"
+        clipped = f"{100 * plot.clipped:.2g}%" if plot.clipped > 1e-12 else "none"
+        about = f"codes cover {plot.kept[0]:.3g} to {plot.kept[1]:.3g}, and clip {clipped} of the values"
     caption = f"The {plot.role} of <code>{escape(plot.layer)}</code><br><small>{about}</small>"
     picture = _picture(plot.tensor, _WIDTH, _HEIGHT, marks)
     return f"<figure><figcaption>{caption}</figcaption>{picture}</figure>"

@@ -42,6 +42,10 @@ class Site:
     weight_noise: float  # as a share of the weight's power
 
     @property
+    def is_equalized(self) -> bool:
+        return self.rounded is not None and self.rounded.rstrip("'").endswith(".equalized")
+
+    @property
     def time(self) -> float:
         return self.multiplies * _TIME[self.scales]
 

@@ -83,6 +83,7 @@ def targets(as_json: Json = False) -> None:
     ptxas = ptx.find_ptxas()
     notes = [
         "Each of these compiles here, as do cuda:sm_XX from sm_75 on and x86 variants joined by +.",
+        "cpu:portable, cuda:portable and cuda:sm_XX-portable leave out the tuned kernels.",
         "Here, " + ", ".join(f"{api} is {target.name}" for api, target in defaults.items()) + ".",
         f"CUDA code that cannot run is checked with {ptxas}." if ptxas else f"To check CUDA code: {ptx.INSTALL}",
     ]

@@ -7,7 +7,9 @@ import subprocess
 import numpy as np
 import pytest
 
+import pyqpipe
 from devices import missing, need, runs_here
+from models import Net
 from programs import Cases, window
 from pyqpipe import Error, Session, hardware
 from pyqpipe.compiler import build
@@ -103,6 +105,14 @@ def test_arm_files_are_refused_elsewhere():
         Session(compiled("cpu:arm64-dotprod"))
     with pytest.raises(Error, match="needs a processor with dotprod"):
         Emulator(compiled("cpu:arm64-dotprod"), "cortex-a53").run(program().inputs)
+
+
+def test_a_model_with_no_kernel_passes_the_guard():
+    """In a process of its own, since the runtime learns of the processor from any file that it loads."""
+    net = Net()
+    file = pyqpipe.compile(net.model(net.Identity(net.input("x", [2]))))
+    command = [hardware.runtime_tool("iree-run-module"), f"--module={file.path}", "--input=2xf32=3", "--function=main"]
+    assert "2xf32=3 3" in subprocess.run(command, capture_output=True, text=True).stdout
 
 
 def test_another_width_of_subgroups_is_refused():

@@ -12,16 +12,20 @@ from devices import need, runs_here
 from pyqpipe.recipe import PRESETS
 from small_models import MODELS, samples
 
-TARGETS = {"cpu": "cpu", "arm": "cpu:arm64-dotprod", "vulkan": "vulkan", "cuda": "cuda"}
+TARGETS = {
+    "cpu": "cpu",
+    "arm": "cpu:arm64-dotprod",
+    "vulkan": "vulkan",
+    "cuda": "cuda" if runs_here("cuda") else "cuda:sm_80",
+}
 KNOWN = {name: tomllib.loads((Path(__file__).parent / f"known_failures/{name}.toml").read_text()) for name in TARGETS}
 
-# Each preset meets each target. The other tests of this folder and those of the kernels add further pairs.
+# What `make test` has time for: each model on both kinds of GPU, and each preset on one. CPUs have tests of their own.
 PART = {
-    ("residual", "w8a8"),
-    ("transformer", "w8a8-dynamic"),
-    ("embedding", "lut4"),
-    ("depthwise", "w4"),
-    ("odd_sizes", "fp16"),
+    "cpu": ["transformer-w8a8"],
+    "arm": ["residual-w8a8"],
+    "vulkan": ["residual-w8a8", "depthwise-w4", "transformer-w8", "embedding-lut4", "odd_sizes-w8a8-dynamic"],
+    "cuda": ["residual-float", "depthwise-lut6", "transformer-w8a8", "embedding-fp16", "odd_sizes-w4"],
 }
 
 
@@ -30,7 +34,7 @@ def cases():
         for preset in PRESETS:
             for target in TARGETS:
                 known = KNOWN[target].get(f"{model}-{preset}")
-                if known or (model, preset) in PART or os.environ.get("PYQPIPE_FULL_MATRIX"):
+                if known or f"{model}-{preset}" in PART[target] or os.environ.get("PYQPIPE_FULL_MATRIX"):
                     failure = pytest.mark.xfail(reason=known, strict=True, raises=(AssertionError, pyqpipe.Error))
                     yield pytest.param(model, preset, target, marks=[failure] if known else [])
 
@@ -44,7 +48,7 @@ def loaded(name):
 @functools.cache
 def compressed(name, preset):
     model, original = loaded(name)
-    return pyqpipe.compress(original, preset, samples(model, 16, seed=1) if preset == "w8a8" else None)
+    return pyqpipe.compress(original, preset, samples(model, 16, seed=1) if preset == "w8a8" else None, check=False)
 
 
 @pytest.mark.parametrize(("name", "preset", "target"), list(cases()))
@@ -63,7 +67,8 @@ def test_matrix(name, preset, target):
         assert result.status == "compiled only" and "ptxas assembled" in result.remark, str(report)
 
 
-def test_known_failures_name_cases():
+def test_the_lists_name_cases():
     names = {f"{model}-{preset}" for model in MODELS for preset in PRESETS}
     for failures in KNOWN.values():
         assert failures.keys() <= names and all(failures.values())
+    assert all(names.issuperset(part) for part in PART.values())

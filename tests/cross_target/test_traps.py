@@ -44,7 +44,7 @@ def pools():
     )
 
 
-@pytest.mark.parametrize("target", ["vulkan:nvidia", "cuda:sm_80"])
+@pytest.mark.parametrize("target", ["vulkan:nvidia", "cuda:sm_80-portable"])
 @pytest.mark.parametrize("make", [residual, pools])
 def test_no_pool_or_convolution_is_left_to_iree(make, target):
     kinds, _ = lowered(make(), target)
@@ -94,20 +94,20 @@ def test_a_pool_that_is_left_to_iree_gets_a_notice():
 
 @functools.cache
 def shortcut():
-    """ResNet-50's first strided shortcut, at a quarter of its area."""
+    """IREE picks the faulty kind of reduction for a shortcut only inside ResNet-50, but for a long sum anywhere."""
     net = Net()
-    x = net.input("x", [1, 256, 28, 28])
-    return pyqpipe.compile(net.model(net.Relu(net.Conv(x, net.weight(512, 256, 1, 1), strides=[2, 2]))), "cuda:sm_90")
+    strided = net.Conv(net.input("x", [1, 512, 2, 2]), net.weight(64, 512, 1, 1), strides=[2, 2])
+    return pyqpipe.compile(net.model(strided, net.ReduceSum(net.input("y", [8, 2048]), [1])), "cuda:sm_90-portable")
 
 
-def test_a_strided_shortcut_is_no_reduction_across_a_warp():
+def test_iree_makes_no_reduction_across_a_warp():
     code = b"".join(ptx.modules(shortcut()))
     assert b".entry" in code and b"shfl.sync" not in code
 
 
 def test_an_architecture_that_iree_lacks_takes_earlier_ptx():
     need("cuda")
-    assert shortcut().target == "cuda:sm_90" and b".target sm_80" in ptx.modules(shortcut())[0]
+    assert b".target sm_80" in ptx.modules(shortcut())[0]
     assert ptx.assemble(shortcut()) == "ptxas assembled its PTX for sm_90"
 
 

@@ -62,7 +62,10 @@ def test_analyze_ranks_the_planted_layer_first_and_compiles_nothing(monkeypatch)
     assert first.name == PLANTED and first.own_snr < second.own_snr - 15
     accumulated = [layer.accumulated_snr for layer in sorted(analysis.layers, key=lambda layer: layer.position)]
     assert min(accumulated[:2]) > 30 > max(accumulated[2:])
-    assert {(plot.layer, plot.role) for plot in analysis.histograms[:2]} == {(PLANTED, "input"), (PLANTED, "weight")}
+    assert {(plot.layer, plot.role.split()[-1]) for plot in analysis.histograms[:2]} == {
+        (PLANTED, "input"),
+        (PLANTED, "weight"),
+    }
     assert [sum(plot.counts) for plot in analysis.histograms[:2]] == [32 * 64, 64 * 64]
 
 

@@ -6,6 +6,7 @@ import numpy as np
 from torch_mlir import ir
 from torch_mlir.dialects import llvm
 
+from qpipe_dialect import ops
 from qpipe_passes.lower import iree_ops
 from qpipe_passes.lower.cpu.kernel import Buffer
 from qpipe_passes.lower.expr import Expr, constant, index, mlir_type
@@ -34,7 +35,14 @@ def has_feature(lowering: Lowering, feature: str) -> Expr:
 
 
 def require_features(lowering: Lowering, features: Iterable[str]) -> None:
+    """IREE's runtime knows the processor only once it has loaded a kernel, so a model that may have none gets one."""
+    has_kernels = any(isinstance(op, ops.MatMul | ops.Conv | ops.Quantize) for op in lowering.program.all_ops())
     with lowering.at_top(), iree_ops.initializer():
+        if not has_kernels:
+            with lowering.at_top():
+                iree_ops.define_executable("empty", 1, 0, lambda *_: None)
+            (nothing,) = iree_ops.dispatch("empty", index(1), [], [], [builtin_type((1,), np.int32)], [])
+            iree_ops.barrier(nothing)
         for feature in features:
             iree_ops.check(has_feature(lowering, feature), f"this model needs a processor with {feature}")
 
