@@ -9,7 +9,7 @@ from qpipe_dialect.attributes import write
 from qpipe_dialect.errors import Error, suggest
 from qpipe_passes.base import Pass
 from qpipe_passes.graph import before, kind, replace, users
-from qpipe_passes.lower import guards, variants
+from qpipe_passes.lower import guards, size_checks, variants
 from qpipe_passes.lower.cpu import select
 from qpipe_passes.lower.cpu.isa import ISAS, Isa
 from qpipe_passes.lower.cuda import select as cuda
@@ -94,6 +94,7 @@ class Lower(Pass):
                         replace(old, new)
         for op in program.all_ops():
             with before(op):
+                size_checks.check_operands(op)
                 if tensors := self._kernel(lowering, op):
                     substitute(op, tensors)
                 elif type(op) in _LINALG:

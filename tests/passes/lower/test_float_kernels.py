@@ -67,6 +67,11 @@ def tied(cases, weight):
     return cases.contraction(rows.output, shared, transposed=True)
 
 
+def gather(cases, weight, dtype):
+    indices = cases.input((2, 3), dtype, (1,), values=[0, 20, -1, 7, 16, -21])
+    return ops.Gather(weight(cases, (21, 70)), indices, tensor_type((2, None, 70), np.float32)).output
+
+
 def activation(cases, step):
     source = cases.input((1, 203), values=[*np.linspace(-10, 10, 199), -1e30, -100, 100, 1e6])
     return ops.Elementwise(source, [], None, source.type, epilogue=to_attribute([step])).output
@@ -129,6 +134,8 @@ BUILDERS = {
     "pruned_table3_any_rows": case(product, pruned_table, (2, 23), 19, dynamic=(0,)),
     "table_for_each_channel": case(product, table(2, 1), (4, 23), 7),
     "odd_vectors": case(product, table(4, 0, length=3), (4, 23), 7),
+    "gather_ragged_blocks": case(gather, affine(8, (1, 32)), np.int64),
+    "gather_by_column": case(gather, affine(8, (0, 1), np.int8, None), np.int32),
     "tied_int8": case(tied, affine(8, (1, 32), np.int8, None)),
     "tied_int4": case(tied, affine(4, (1, 32))),
     "tied_float16": case(tied, half),

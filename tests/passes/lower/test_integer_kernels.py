@@ -42,7 +42,11 @@ CONVOLUTIONS = {  # the same, and the window
     "depthwise": ((2, 7, 6, 75), 75, {"win": window((3, 3), (2, 1), (1, 2), 2), "groups": 75, "steps": RESIDUAL}),
     "depthwise_run_time": ((2, 9, 5), 5, {"win": window((4,), 1, 1, 2), "groups": 5, "leading": 1, "zero_point": True}),
     "depthwise_many_taps": ((1, 9, 8, 20), 20, {"win": window((7, 6), 1, 1, 2), "groups": 20, "dtype": np.int8}),
-    "read_in_place": ((2, 6, 7, 64), 96, {"win": window((3, 2), (2, 1), (1, 2), (1, 2)), "groups": 2, "dynamic": (1,), "steps": RESIDUAL}),
+    "read_in_place": (
+        (2, 6, 7, 64),
+        96,
+        {"win": window((3, 2), (2, 1), (1, 2), (1, 2)), "groups": 2, "dynamic": (1,), "steps": RESIDUAL},
+    ),
     "channel_multiplier": ((1, 11, 4), 8, {"win": window((3,), 2, 1, 1), "groups": 4}),
     "three_axes": ((1, 4, 5, 4, 2), 3, {"win": window((2, 3, 2), 1, 1, 1)}),
     "dynamic_image": ((2, 6, 7, 5), 10, {"win": window((3, 3), 2, 1, 1), "dynamic": (0, 1, 2), "leading": 1}),

@@ -168,7 +168,7 @@ class ContractionKernel(Kernel):
 
                 def in_tiles() -> None:
                     self.panels.prepare(weights, number, spare)
-                    with for_(0, ceil_div(count, self.tile_rows)) as tile:
+                    with for_(0, tiles := ceil_div(count, self.tile_rows)) as tile:
                         first = tile * self.tile_rows
                         loaded, height = (
                             self._tile(scratch, first, self.tile_rows),
@@ -176,7 +176,9 @@ class ContractionKernel(Kernel):
                         )
                         like_result = [each for each in (result, *extras) if len(each.shape) > 1]
                         self._prefetch(like_result, top + first, height, column_of(group, panel))
-                        sums = self.panels.sums(weights, number, spare, loaded, tile, self.tiles)
+                        sums = self.panels.sums(
+                            weights, number, spare, loaded, tile, self.tiles if isinstance(rows, int) else tiles
+                        )
                         store(sums, top, first, height, group, panel)
 
                 branch(few, row_by_row, in_tiles)

@@ -89,7 +89,7 @@ class DecodingPanels(Panels):
                         scratch.view(np.float32)[(step + offset) * self.width + number * self.isa.lanes] = weights
 
     def sums(
-        self, buffers: Sequence[Buffer], panel: Expr, scratch: Buffer, tile: Tile, number: Expr, tiles: int
+        self, buffers: Sequence[Buffer], panel: Expr, scratch: Buffer, tile: Tile, number: Expr, tiles: Index
     ) -> Totals:
         return self.multiply(scratch.view(np.float32), tile, None, 0)
 

@@ -48,7 +48,11 @@ class Kernel:
         threads = 1 if isinstance(work, int) and work < _WORTH_THREADS else lowering.threads()
         results = [(tuple(shape), np.dtype(dtype)) for shape, dtype in outputs]
         if has_scratch := isinstance(scratch, Expr) or scratch > 0:
-            results.append(((threads, round_up(scratch, CACHE_LINE)), np.dtype(np.int8)))
+            # IREE reuses this memory only between equal sizes, so there should be few of those.
+            size = (
+                round_up(scratch, CACHE_LINE) if isinstance(scratch, Expr) else 1 << max(14, (scratch - 1).bit_length())
+            )
+            results.append(((threads, size), np.dtype(np.int8)))
         layouts = [*((each.shape, each.dtype) for each in inputs), *results]
         blank, words = codings.take_out(self)
         numbers = [*(size for shape, _ in layouts for size in dynamic_sizes(shape)), *map(index, words)]

@@ -79,7 +79,7 @@ class Panels:
         word = row if self.dot.depth == 1 else row.view(np.int32)
         return word[step].broadcast(self.isa.lanes).view(self.dot.row_type)
 
-    def multiply(self, weights: Buffer, tile: Tile, ahead: Buffer | None, pace: int) -> Totals:
+    def multiply(self, weights: Buffer, tile: Tile, ahead: Buffer | None, pace: Index) -> Totals:
         """While it works, it prefetches `pace` bytes for each step, starting at `ahead`."""
         count, steps, sums = self.isa.lanes * self.dot.depth, self.steps // tile.taps, tile.height * self.vectors
         unroll = next(factor for factor in (4, 2, 1) if steps % factor == 0 and (factor - 1) * sums < _LONG_LOOP)
@@ -90,8 +90,9 @@ class Panels:
             def advance(first: Expr, totals: Totals) -> Totals:
                 done = tap * steps + first
                 if ahead is not None:
-                    for line in range(0, unroll * pace, CACHE_LINE):
-                        ahead.prefetch(done * pace + line)
+                    lines = ceil_div(unroll * pace, CACHE_LINE) if isinstance(pace, int) else unroll
+                    for line in range(lines):
+                        ahead.prefetch(done * pace + line * unroll * pace // lines)
                 own = weights + done * (self.vectors * count)
                 for step in range(unroll):
                     starts = ((step * self.vectors + vector) * count for vector in range(self.vectors))
@@ -108,13 +109,13 @@ class Panels:
         return add_tap(index(0), zeros) if tile.taps == 1 else fold(0, tile.taps, 1, zeros, add_tap)
 
     def sums(
-        self, buffers: Sequence[Buffer], panel: Expr, scratch: Buffer, tile: Tile, number: Expr, tiles: int
+        self, buffers: Sequence[Buffer], panel: Expr, scratch: Buffer, tile: Tile, number: Expr, tiles: Index
     ) -> Totals:
         """Of one tile of rows, out of `tiles`. Between them, the tiles prefetch the next panel."""
         size = self.steps * self.width * self.dot.depth
         weights = buffers[0] + panel * size
-        pace = ceil_div(self.width * self.dot.depth * weights.dtype.itemsize, tiles)
-        ahead = size * weights.dtype.itemsize if tiles > 1 else AHEAD
+        pace = (tiles + (self.width * self.dot.depth * weights.dtype.itemsize - 1)) // tiles
+        ahead = AHEAD if isinstance(tiles, int) and tiles == 1 else size * weights.dtype.itemsize
         return self.multiply(weights, tile, weights.view(np.int8) + (number * (pace * self.steps) + ahead), pace)
 
     def row_sums(self, buffers: Sequence[Buffer], panel: Expr, tile: Tile) -> Totals:
@@ -150,7 +151,7 @@ class PanelsWithExtras(Panels):
         return packed, np.concatenate([starts, entries]).astype(np.uint32)
 
     def sums(
-        self, buffers: Sequence[Buffer], panel: Expr, scratch: Buffer, tile: Tile, number: Expr, tiles: int
+        self, buffers: Sequence[Buffer], panel: Expr, scratch: Buffer, tile: Tile, number: Expr, tiles: Index
     ) -> Totals:
         totals, entries, rows = super().sums(buffers, panel, scratch, tile, number, tiles), buffers[1], tile.rows(0)
 

@@ -12,6 +12,7 @@ from qpipe_passes.graph import kind
 from qpipe_passes.lower.contraction import check_sizes, windowed_shape
 from qpipe_passes.lower.cpu import products
 from qpipe_passes.lower.cpu.attention import AttentionKernel, panel_width
+from qpipe_passes.lower.cpu.gather import lower_gather
 from qpipe_passes.lower.cpu.isa import Isa
 from qpipe_passes.lower.cpu.layer_norm import LayerNormKernel
 from qpipe_passes.lower.cpu.max_pool import MaxPoolKernel
@@ -96,7 +97,8 @@ _KERNELS: dict[type, Callable[[Lowering, Isa, Any], list[Tensor] | str]] = {
 def lower_op(lowering: Lowering, isa: Isa, op: Any) -> list[Tensor]:
     """The op's results, or none if it is left to the portable lowering."""
     if kind(op) in ("Gather", "qpipe.gather"):
-        return products.lower_tied_gather(lowering, isa, op)
+        tied = products.lower_tied_gather(lowering, isa, op)
+        return tied or (lower_gather(lowering, isa, op) if isinstance(op, ops.Gather) else [])
     results = _KERNELS[type(op)](lowering, isa, op) if type(op) in _KERNELS else []
     if isinstance(results, str):
         lowering.program.notice(op, f"takes the portable lowering, since {results}")

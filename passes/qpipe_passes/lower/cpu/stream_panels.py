@@ -14,7 +14,7 @@ from qpipe_passes.lower.cpu import fields
 from qpipe_passes.lower.cpu.isa import FLOAT
 from qpipe_passes.lower.cpu.memory import Buffer
 from qpipe_passes.lower.cpu.panels import AHEAD, Panels, Tile, Totals
-from qpipe_passes.lower.expr import INDEX, Expr, constant, select, vector_of
+from qpipe_passes.lower.expr import INDEX, Expr, Index, constant, select, vector_of
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ class StreamPanels(Panels):
         self._each_step(buffers, panel, [], store)
 
     def sums(
-        self, buffers: Sequence[Buffer], panel: Expr, scratch: Buffer, tile: Tile, number: Expr, tiles: int
+        self, buffers: Sequence[Buffer], panel: Expr, scratch: Buffer, tile: Tile, number: Expr, tiles: Index
     ) -> Totals:
         return self.multiply(scratch.view(self.dot.weight_type), tile, None, 0)
 
