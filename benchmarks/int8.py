@@ -1,136 +1,170 @@
-"""Measures `w8a8` beside ONNX Runtime: the build's time and memory, the file's size, its answers and its speed.
+"""Measures `w8a8` beside ONNX Runtime, OpenVINO and stock IREE: the build, the file's size, its answers and its speed.
 
     python benchmarks/int8.py --models DIR --data DIR [MODEL ...]
 
-export_models.py makes the models, and datasets.py describes the data. Compare times only within one run.
+export_models.py makes the models, and datasets.py describes the data. Each step leaves its figures in the work folder,
+so that `--step time` can run by itself on an idle machine. Compare times only within one model's run.
 """
 
 import argparse
+import itertools
+import json
 import subprocess
 import sys
 import sysconfig
-from collections import defaultdict
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
+import limit
+import other_peers
 import peers
+import pyqpipe
 import quality
-from datasets import DATASETS, prepare
-from pyqpipe.compiled import Compiled
-from pyqpipe.files import writing
+from datasets import prepare
 from pyqpipe.samples import Samples, read_samples
-from pyqpipe.session import Session
-from qpipe_dialect.errors import Error
+from pyqpipe.tables import aligned
 from timing import interleaved_medians, measure_command, processor
 
-OURS = "pyqpipe w8a8"
+OURS, BEST_ONNX_RUNTIME = "pyqpipe w8a8", "ONNX Runtime int8"
+TITLES = {"resnet50": "ResNet-50", "distilbert": "DistilBERT", "minilm": "MiniLM", "vit": "ViT-B"}
+STEPS = ("build", "judge", "time")
 
-# For each contestant, the text in each column.
-Cells = dict[str, dict[str, str]]
+_OTHER_PEERS = {"openvino": other_peers.openvino_int8, "iree": other_peers.stock_iree}
 
 
-def benchmark(name: str, options: argparse.Namespace) -> None:
-    model, vmfb = options.models / f"{name}.onnx", options.work / f"{name}.vmfb"
-    if not model.is_file():
-        raise Error(f"{model} does not exist. Make it with benchmarks/export_models.py.")
-    calibration_file = prepare(name, "calib", options.data, options.work)
-    notes = []
-    if not options.skip_build:
+@dataclass(frozen=True)
+class Ours(peers.Peer):
+    def start(self, threads: int) -> peers.Runner:
+        session = pyqpipe.Session(self.path, threads)
+        return lambda inputs: session.run(inputs)[session.signature.outputs[0].name]
+
+
+class Contest:
+    def __init__(self, name: str, options: argparse.Namespace) -> None:
+        self.name, self.options, self.model = name, options, options.models / f"{name}.onnx"
+        if not self.model.is_file():
+            raise pyqpipe.Error(f"{self.model} does not exist. Make it with benchmarks/export_models.py.")
+        self.vmfb, self.record = (options.work / f"{name}.{suffix}" for suffix in ("vmfb", "json"))
+        self.figures: dict[str, Any] = json.loads(self.record.read_text()) if self.record.exists() else {}
+
+    def data(self, split: str) -> Path:
+        return prepare(self.name, split, self.options.data, self.options.work)
+
+    def samples(self, split: str) -> Samples:
+        return read_samples(self.data(split), pyqpipe.Compiled(self.vmfb).signature.inputs)
+
+    @cached_property
+    def contestants(self) -> list[peers.Peer]:
+        arguments = self.model, [batch.inputs for batch in self.samples("calib")], self.options.work
+        transformer = "net" not in self.name
+        others = (_OTHER_PEERS[name](*arguments, transformer=transformer) for name in self.options.peers)
+        return [Ours(OURS, self.vmfb), *peers.onnx_runtime(*arguments, transformer=transformer), *others]
+
+    def build(self) -> dict[str, Any]:
         program = Path(sysconfig.get_path("scripts"), "pyqpipe")
-        seconds, peak = measure_command(
-            [program, "compile", model, "--recipe", "w8a8", "--calibration", calibration_file, "-o", vmfb]
-        )
-        notes.append(f"From ONNX to .vmfb: {seconds:.0f} s, and {peak / 1e9:.2f} GB at the peak, over all processes.")
-    compiled = Compiled(vmfb)
-    calibration = read_samples(calibration_file, compiled.signature.inputs)
-    rivals = peers.onnx_runtime(
-        model, (batch.inputs for batch in calibration), options.work, transformer=name != "resnet50"
-    )
+        command = [program, "compile", self.model, "--recipe", "w8a8", "--calibration", self.data("calib")]
+        seconds, peak = measure_command([*command, "-o", self.vmfb])
+        sizes = {each.name: each.path.stat().st_size for each in self.contestants}
+        multiplies = pyqpipe.load(self.model).summary().multiplies
+        return {"seconds": seconds, "peak": peak, "sizes": sizes, "multiplies": multiplies}
 
-    cells: Cells = defaultdict(dict)
-    for contestant, path in {OURS: vmfb, **{peer.name: peer.path for peer in rivals}}.items():
-        cells[contestant]["MB"] = f"{path.stat().st_size / 1e6:.1f}"
-        cells[contestant]["% of float"] = f"{100 * path.stat().st_size / model.stat().st_size:.1f}"
-    if not options.skip_accuracy:
-        samples = read_samples(prepare(name, "eval", options.data, options.work), compiled.signature.inputs)
-        for contestant, figures in judge(name, compiled, rivals, samples, options).items():
-            cells[contestant] |= {key: f"{x:.4f}" if "cosine" in key else f"{x:.1f}" for key, x in figures.items()}
-        notes.append(f"Calibrated on {calibration.total} samples, and judged against float on {samples.total} others.")
-    inputs = next(iter(calibration)).inputs
-    for threads in options.threads:
-        runners = {OURS: start(compiled, threads)} | {peer.name: peer.start(threads) for peer in rivals}
-        times = interleaved_medians({key: partial(run, inputs) for key, run in runners.items()}, options.rounds)
-        best = min((peer.name for peer in rivals[1:] if not peer.saturating), key=times.__getitem__)
-        label = "1 thread" if threads == 1 else f"{threads} threads"
-        for contestant, seconds in times.items():
-            cells[contestant][f"ms (ratio), {label}"] = f"{seconds * 1e3:.2f} ({seconds / times[best]:.2f})"
-        notes.append(f"At {label}, pyqpipe takes {times[OURS] / times[best]:.2f} times as long as the best: {best}.")
-    show(f"{name}, compiled for {compiled.target}, on {processor()[0]}", cells, notes)
+    def judge(self) -> dict[str, Any]:
+        samples = self.samples("eval")
+        batches = list(itertools.islice(samples, self.options.samples))
+        answers, family = {}, self.name.partition("-")[0]
+        for each in self.contestants:
+            run = each.start(1)
+            answers[each.name] = np.concatenate([quality.answer(family, b.inputs, run(b.inputs)) for b in batches])
+        figures = {key: quality.compare(family, rows, answers[peers.FLOAT], None) for key, rows in answers.items()}
+        return {"samples": sum(batch.count for batch in batches), "figures": figures}
+
+    def time(self) -> dict[str, Any]:
+        inputs, times = next(iter(self.samples("calib"))).inputs, {}
+        for threads in self.options.threads:
+            calls = {each.name: partial(each.start(threads), inputs) for each in self.contestants}
+            times[str(threads)] = interleaved_medians(calls, self.options.rounds)
+        return {"processor": processor()[0], "limit": core_limit(self.options.work), "seconds": times}
+
+    def best_onnx_runtime(self, threads: str) -> str:
+        seconds = self.figures["time"]["seconds"][threads]
+        exact = (name for name in seconds if name.startswith(BEST_ONNX_RUNTIME) and "saturating" not in name)
+        return min(exact, key=seconds.__getitem__)
+
+    def __str__(self) -> str:
+        build, judged, timed = (self.figures.get(step) for step in STEPS)
+        sizes, notes = build["sizes"], [f"From ONNX to .vmfb: {build['seconds']:.0f} s, {build['peak'] / 1e9:.2f} GB."]
+        columns = {"size": {name: f"{size / sizes[peers.FLOAT]:.1%}" for name, size in sizes.items()}}
+        for name, figures in judged["figures"].items() if judged else ():
+            for key, figure in figures.items():
+                columns.setdefault(key, {})[name] = f"{figure:.4f}" if "cosine" in key else f"{figure:.1f}"
+        notes += [f"Judged against float on {judged['samples']} samples."] if judged else []
+        for threads, seconds in timed["seconds"].items() if timed else ():
+            floor = build["multiplies"] / timed["limit"] / int(threads)
+            columns[f"ms at {threads} (of the limit)"] = {
+                name: f"{each * 1e3:.2f} ({floor / each:.0%})" for name, each in seconds.items()
+            }
+            rivals = [name for name in (self.best_onnx_runtime(threads), other_peers.OPENVINO) if name in seconds]
+            ratios = "; ".join(f"{seconds[name] / seconds[OURS]:.2f} times as fast as {name}" for name in rivals)
+            notes.append(f"At {threads}: {ratios}.")
+        notes += [f"{timed['processor']}: {timed['limit'] / 1e9:.0f} billion multiplies a second."] if timed else []
+        names = dict.fromkeys(name for column in columns.values() for name in column)
+        rows = [[name, *(column.get(name, "") for column in columns.values())] for name in names]
+        return "\n".join([*aligned([[self.name, *columns], *rows]), *notes, ""])
+
+    def bars(self, threads: str) -> dict[str, tuple[float, str]]:
+        seconds, judged = self.figures["time"]["seconds"][threads], self.figures["judge"]["figures"]
+        names = (OURS, other_peers.OPENVINO, self.best_onnx_runtime(threads), other_peers.STOCK_IREE)
+        present = (name for name in names if name in seconds)
+        return {
+            name.partition(",")[0]: (seconds[name] * 1e3, f", {judged[name]['SNR, dB']:.0f} dB") for name in present
+        }
 
 
-def start(compiled: Compiled, threads: int) -> peers.Runner:
-    session, first = Session(compiled, threads), compiled.signature.outputs[0].name
-    return lambda inputs: session.run(inputs)[first]
-
-
-def judge(
-    name: str, compiled: Compiled, rivals: list[peers.Peer], samples: Samples, options: argparse.Namespace
-) -> dict[str, dict[str, float]]:
-    """Each contestant's figures against float. The peers' answers are kept, as they do not change between runs."""
-
-    def collect(run: peers.Runner) -> np.ndarray:
-        return np.concatenate([quality.answer(name, batch.inputs, run(batch.inputs)) for batch in samples])
-
-    threads = max(options.threads)
-    answers = {OURS: collect(start(compiled, threads))}
-    for peer in rivals:
-        kept = options.work / f"{peer.path.stem}{'.saturating' if peer.saturating else ''}.answers.npy"
-        sources = peer.path, prepare(name, "eval", options.data, options.work)
-        if not kept.exists() or any(kept.stat().st_mtime < source.stat().st_mtime for source in sources):
-            with writing(kept) as (temporary,):
-                np.save(temporary, collect(peer.start(threads)))
-        answers[peer.name] = np.load(kept)
-    known = [batch.labels for batch in samples if batch.labels is not None]
-    labels = np.concatenate(known) if known else None
-    return {key: quality.compare(name, rows, answers[peers.FLOAT], labels) for key, rows in answers.items()}
-
-
-def show(title: str, cells: Cells, notes: list[str]) -> None:
-    table = Table("", box=box.MARKDOWN)
-    for column in cells[OURS]:
-        table.add_column(column, justify="right")
-    for contestant, row in cells.items():
-        table.add_row(contestant, *row.values())
-    Console(width=200, highlight=False).print(title, table, "\n".join(notes) + "\n", sep="\n")
+def core_limit(work: Path) -> float:
+    """The best that this processor has shown, since a busy neighbour can only lower it."""
+    path = work / "limit.json"
+    known = json.loads(path.read_text()) if path.exists() else {}
+    known[processor()[0]] = best = max(limit.multiplies_per_second(), known.get(processor()[0], 0))
+    path.write_text(json.dumps(known))
+    return best
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="*", default=["resnet50", "minilm"], metavar="MODEL", help=", ".join(DATASETS))
+    parser.add_argument("names", nargs="*", default=list(TITLES), metavar="MODEL", help="default: " + ", ".join(TITLES))
     parser.add_argument("--models", type=Path, required=True, metavar="DIR", help="holds MODEL.onnx")
     parser.add_argument("--data", type=Path, required=True, metavar="DIR")
     parser.add_argument("--work", type=Path, default=Path("build/benchmarks"), metavar="DIR", help="keeps what is made")
-    parser.add_argument("--skip-build", action="store_true", help="measure the MODEL.vmfb in the work folder")
-    parser.add_argument("--skip-accuracy", action="store_true")
-    parser.add_argument("--threads", type=int, action="append", help="may be repeated (default: 1 and 2)")
+    parser.add_argument("--step", nargs="*", choices=STEPS, default=STEPS, help="none: only show the figures")
+    parser.add_argument("--peers", nargs="*", choices=_OTHER_PEERS, default=_OTHER_PEERS, help="besides ONNX Runtime")
+    parser.add_argument("--samples", type=int, help="batches to judge on (default: all)")
+    parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--rounds", type=int, default=15, help="turns that each contestant gets (default: 15)")
+    parser.add_argument("--chart", type=Path, metavar="FILE.svg")
     options = parser.parse_args()
-    options.threads = options.threads or [1, 2]
-    if unknown := [name for name in options.names if name not in DATASETS]:
-        parser.error(f"no model {unknown[0]!r}; choose from {', '.join(DATASETS)}")
-    if min(options.rounds, *options.threads) < 1:
-        parser.error("--rounds and --threads must be at least 1")
+    if min(options.rounds, options.samples or 1, *options.threads) < 1:
+        parser.error("--rounds, --samples and --threads must be at least 1")
     try:
         options.work.mkdir(parents=True, exist_ok=True)
+        contests = {}
         for name in options.names:
-            benchmark(name, options)
-    except (Error, OSError, subprocess.CalledProcessError) as error:
+            contests[TITLES.get(name, name)] = contest = Contest(name, options)
+            for step in STEPS:
+                if step in options.step or (step not in contest.figures and (step == "build" or options.chart)):
+                    contest.figures[step] = getattr(contest, step)()
+                    contest.record.write_text(json.dumps(contest.figures))
+            print(contest, flush=True)
+    except (pyqpipe.Error, OSError, subprocess.CalledProcessError) as error:
         sys.exit(str(error))
+    if options.chart:
+        import chart
+
+        results = {n: {title: each.bars(str(n)) for title, each in contests.items()} for n in options.threads}
+        chart.draw(options.chart, results, BEST_ONNX_RUNTIME, contest.figures["time"]["processor"])
 
 
 if __name__ == "__main__":

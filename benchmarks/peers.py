@@ -48,6 +48,10 @@ class Peer:
         return lambda inputs: session.run(None, inputs)[0]
 
 
+def is_stale(path: Path, source: Path) -> bool:
+    return not path.exists() or path.stat().st_mtime < source.stat().st_mtime
+
+
 def saturates() -> bool:
     """Whether ONNX Runtime's default int8 kernels can overflow on this processor."""
     _, features = processor()
@@ -57,14 +61,14 @@ def saturates() -> bool:
 def onnx_runtime(model: Path, calibration: Iterable[Inputs], folder: Path, *, transformer: bool) -> list[Peer]:
     """The float model, then each int8 variant. Quantized files stay in `folder` until the model changes."""
     quantizers: dict[str, Callable[[Path, Path], None]] = {
-        "static": lambda source, out: _quantize_static(source, out, calibration, transformer)
+        "static": lambda source, out: quantize_static(source, out, calibration, transformer)
     }
     if transformer:
         quantizers["dynamic"] = _quantize_dynamic
     peers = [Peer(FLOAT, model)]
     for kind, quantize in quantizers.items():
         path = folder / f"{model.stem}.ort-{kind}.onnx"
-        if not path.exists() or path.stat().st_mtime < model.stat().st_mtime:
+        if is_stale(path, model):
             logging.getLogger().setLevel(logging.ERROR)  # The quantizer warns of each tensor that it leaves alone.
             with writing(path) as (temporary,):
                 quantize(model, temporary)
@@ -93,7 +97,9 @@ class _Reader(quantization.CalibrationDataReader):
         return next(self._samples, None)
 
 
-def _quantize_static(source: Path, out: Path, calibration: Iterable[Inputs], transformer: bool) -> None:
+def quantize_static(
+    source: Path, out: Path, calibration: Iterable[Inputs], transformer: bool, *, symmetric: bool = False
+) -> None:
     with tempfile.TemporaryDirectory(dir=out.parent) as scratch:
         prepared = Path(scratch, "prepared.onnx")
         _prepare(source, prepared, transformer)
@@ -106,10 +112,13 @@ def _quantize_static(source: Path, out: Path, calibration: Iterable[Inputs], tra
             quant_format=quantization.QuantFormat.QDQ,
             per_channel=True,
             weight_type=quantization.QuantType.QInt8,
-            activation_type=quantization.QuantType.QUInt8,
+            activation_type=quantization.QuantType.QInt8 if symmetric else quantization.QuantType.QUInt8,
             op_types_to_quantize=products if transformer else None,
             nodes_to_quantize=_nodes_with_weights(prepared, products) if transformer else None,
-            extra_options={"OpTypesToExcludeOutputQuantization": products} if transformer else None,
+            extra_options={
+                "OpTypesToExcludeOutputQuantization": products if transformer else [],
+                "ActivationSymmetric": symmetric,
+            },
         )
 
 
