@@ -53,14 +53,15 @@ def benchmark(options: argparse.Namespace) -> None:
         f"pyqpipe {options.recipe}": lambda inputs: list(ours.run(inputs).values()),
         peers.FLOAT: partial(theirs.run, None),
     }
-    tokenizer = Tokenizer.from_file(hf_hub_download("distilbert/distilgpt2", "tokenizer.json")).compile()
+    tokenizer = Tokenizer.from_file(hf_hub_download("distilbert/distilgpt2", "tokenizer.json"))
+    tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # from version 1 on
     prompt = list(tokenizer.encode(options.prompt).ids)
     calls = {name: partial(generate, step, compiled.signature, prompt, options.tokens) for name, step in steps.items()}
     times = interleaved_medians(calls, options.rounds, burst=1)
     print(f"{options.tokens} tokens after a prompt of {len(prompt)}, whose time counts, on {processor()[0]}")
     for name, seconds in times.items():
         print(f"\n{name}: {options.tokens / seconds:.1f} tokens a second ({times[peers.FLOAT] / seconds:.2f} times)")
-        print(tokenizer.decode(prompt + calls[name]()))
+        print(repr(tokenizer.decode(prompt + calls[name]())))
 
 
 def main() -> None:
