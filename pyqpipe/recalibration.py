@@ -19,7 +19,7 @@ from qpipe_dialect.context import ir_context
 from qpipe_dialect.errors import Error
 from qpipe_dialect.records import Quantization
 from qpipe_dialect.tensors import shape_of
-from qpipe_passes.graph import codes_of, kind, name_of, node_name, producer
+from qpipe_passes.graph import codes_of, is_constant, kind, name_of, node_name, producer
 from qpipe_passes.numerics.affine import Codes, activation_parameters
 from qpipe_passes.op_table import CONTRACTIONS, moved_operands
 from qpipe_passes.patterns import Chain, channel_axis, find_contractions
@@ -51,10 +51,14 @@ def _quantized_chains(program: Program) -> list[Chain]:
 
 
 def _model_input(chain: Chain) -> ir.Value | None:
-    """The model's input, if the chain reads it directly."""
+    """The model's input, if the chain reads it directly, or through factors such as those of equalization."""
     quantize = producer(producer(chain.input).operands[0])
-    is_direct = isinstance(quantize, ops.Quantize | ops.DynamicQuantize) and producer(quantize.input) is None
-    return quantize.input if is_direct else None
+    if not isinstance(quantize, ops.Quantize | ops.DynamicQuantize):
+        return None
+    source, scaling = quantize.input, producer(quantize.input)
+    if kind(scaling) == "Mul" and is_constant(scaling.operands[1]):
+        source = scaling.operands[0]
+    return source if producer(source) is None else None
 
 
 def _first_roundings(program: Program) -> dict[Quantization, list[str]]:

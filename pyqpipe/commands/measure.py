@@ -1,5 +1,6 @@
 """The commands that measure a model on samples."""
 
+import json
 from pathlib import Path
 from typing import Annotated
 
@@ -16,23 +17,62 @@ from pyqpipe.commands.options import (
     show,
     show_notices,
 )
-from pyqpipe.files import check_output
+from pyqpipe.files import check_output, writing
 
 
 def calibrate(
     model: ModelPath,
-    calibration: Annotated[Path, typer.Option(metavar="DATA", help="Samples: an .npz, an .npy or a folder of them.")],
+    calibration: Annotated[
+        list[Path],
+        typer.Option(metavar="DATA|STATS", help="Samples (.npz, .npy or a folder), or statistics. Repeat it to merge."),
+    ],
     output: Annotated[Path, output_option("STATS")],
     shape: Shapes = None,
     as_json: Json = False,
 ) -> None:
     """Run the float model on samples, and save statistics that serve any recipe."""
-    check_output(output, inputs_of(model, calibration))
-    result = pyqpipe.calibrate(pyqpipe.load(model, parse_shapes(shape)), calibration)
+    from pyqpipe.calibration import calibration_for  # the compiler loads only when a command needs it
+
+    check_output(output, inputs_of(model, *calibration))
+    loaded = pyqpipe.load(model, parse_shapes(shape))
+    first, *others = (calibration_for(loaded, source) for source in calibration)
+    result = first.merge(*others)
     result.save(output)
     show_notices(result.notices)
     fields = {"files": [str(output)], "tensors": len(result.tensors), "samples": result.samples}
     show(as_json, fields, f"Wrote {output}: statistics of {len(result.tensors)} tensors on {result.samples} samples")
 
 
-COMMANDS = (calibrate,)
+def recalibrate(
+    model: ModelPath,
+    calibration: Annotated[Path, typer.Option(metavar="DATA", help="Samples: an .npz, an .npy or a folder of them.")],
+    output: Annotated[Path, output_option("OUT.mlir|OUT.onnx")],
+    refresh: Annotated[bool, typer.Option("--refresh", help="Also sets the scales from the new ranges.")] = False,
+    ranges: Annotated[Path | None, typer.Option(metavar="FILE.json", help="Also writes the ranges as JSON.")] = None,
+    shape: Shapes = None,
+    as_json: Json = False,
+) -> None:
+    """Run a quantized model on samples, and record the range of each channel of each quantized contraction."""
+    from pyqpipe.model import check_suffix
+    from pyqpipe.recalibration import channel_ranges, recalibrate
+
+    protected = inputs_of(model, calibration)
+    check_suffix(output)
+    check_output(output, protected)
+    if ranges:
+        check_output(ranges, [*protected, *inputs_of(output)])
+    result = recalibrate(pyqpipe.load(model, parse_shapes(shape)), calibration, refresh=refresh)
+    recorded = channel_ranges(result)
+    show_notices([*result.notices, *result.save(output)])
+    if ranges:
+        with writing(ranges) as (temporary,):
+            temporary.write_text(json.dumps({"format": 1, "nodes": recorded}, indent=2), "utf-8")
+    files = [str(path) for path in (output, ranges) if path]
+    show(
+        as_json,
+        {"files": files, "nodes": len(recorded)},
+        f"Wrote {' and '.join(files)}: ranges of {len(recorded)} nodes",
+    )
+
+
+COMMANDS = (calibrate, recalibrate)

@@ -7,6 +7,7 @@ import onnx
 import pytest
 
 import pyqpipe
+from command_line import command
 from models import Net, random_inputs, run_onnx
 from quantized import exported, groups, quantize, simulated, statistics_of, w8a8
 
@@ -121,6 +122,24 @@ def test_refreshing_follows_the_new_samples(branched):
     assert all(groups(result)[name].scale < groups(model)[name].scale / 4 for name in ("x", "relu_out"))
     old, new = (np.abs(simulated(each, smaller[0])["dense_out"] - expected).mean() for each in (model, result))
     assert new < old / 3
+
+
+def test_the_commands_merge_statistics_and_write_ranges(branched, tmp_path):
+    proto, model, samples = branched
+    onnx.save(proto, source := tmp_path / "model.onnx")
+    statistics_of(pyqpipe.load(source), samples).save(part := tmp_path / "part.stats")
+    merged = command(
+        "calibrate", source, "--calibration", part, "--calibration", part, "-o", tmp_path / "all", "--json"
+    )
+    assert json.loads(merged.out)["samples"] == 6
+
+    model.save(small := tmp_path / "small.mlir")
+    np.save(data := tmp_path / "x.npy", samples[0]["x"])
+    line = "recalibrate", small, "--calibration", data, "-o", tmp_path / "out.mlir", "--ranges"
+    assert command(*line, data).code == 2 and not (tmp_path / "out.mlir").exists()
+    assert command(*line, tmp_path / "ranges.json").code == 0
+    written = json.loads((tmp_path / "ranges.json").read_text())["nodes"]
+    assert written["dense"]["high"] == list(pyqpipe.channel_ranges(tmp_path / "out.mlir")["dense"]["high"])
 
 
 def test_a_float_model_cannot_be_recalibrated(branched):
