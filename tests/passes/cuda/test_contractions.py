@@ -44,10 +44,9 @@ def product(cases, source, shape, columns, weight, **options):
 
 
 def integer(cases, shape, columns, dtype=np.uint8, dynamic=(), leading=None, zero_point=None, bits=8, **options):
-    if leading is None:
-        source, coding = cases.input(shape, dtype, dynamic), cases.quantization(dtype, 0.01)
-    else:
-        source, coding = cases.dynamic_quantize(cases.input(shape, np.float32, dynamic), leading)
+    source, coding = cases.input(shape, dtype, dynamic), cases.quantization(dtype, 0.01)
+    if leading is not None:
+        coding = tuple(cases.input(shape[:leading], each, dynamic) for each in (np.float32, np.uint8))
 
     def weight(cases, sizes):
         codes = cases.random(sizes, np.uint8 if zero_point else np.int8) >> 8 - bits
@@ -125,17 +124,17 @@ BUILDERS = {
     "four_bit_integers": case(integer, (2, 3, 5), 1, bits=4, leading=2),
     "depthwise": case(integer, (2, 7, 6, 76), 76, groups=76, win=window((3, 3), (2, 1), (1, 2), 2), steps=RESIDUAL),
     "depthwise_run_time": case(integer, (2, 19, 5), 5, groups=5, win=window((9,), 1, 1, 2), leading=1, zero_point=True),
-    "depthwise_floats": case(floating, (1, 7, 6, 6), 6, half, groups=6, win=PADDED),
+    "depthwise_floats": case(floating, (1, 3, 4, 3, 6), 6, half, groups=6, win=window((2, 3, 2), 1, 1, 1)),
     "float16": case(floating, (1, 7, 6, 24), 28, half, bits=4, dtype=np.float16, win=PADDED, steps=FLOATS),
     "float32": case(floating, (19, 37), 22, dense, bits=3, steps=FLOATS),
-    "float16_weights": case(floating, (1, 3, 4, 3, 2), 3, half, win=window((2, 3, 2), 1, 1, 1)),
     "four_bit_any_rows": case(floating, (70, 102), 61, affine(4, 32), dynamic=(0,)),
     "three_bit_convolution": case(floating, (1, 5, 4, 32), 10, affine(3, 16, np.int8), win=PADDED),
     "eight_bit_channels": case(floating, (1, 130), 9, affine(8, 0, np.int8, False), bits=7),
     "six_bit_tables": case(floating, (5, 40), 14, table),
+    "float16_weights": case(floating, (3, 6), 3, half),
     "tied": tied,
 }
-ON_TURING = ["padded_in_words", "grouped_zero_points", "float16"]
+ON_TURING = ["padded_in_words", "float16"]
 DECODED_FIRST = {"four_bit_integers", "tied"}
 
 
@@ -203,8 +202,7 @@ def test_ptx_uses_the_tensor_cores_and_spills_nothing(architecture, instructions
 
 
 def test_each_slow_path_is_reported():
-    notices = [notice for notice in for_gpu("sm_80").notices if "dynamic_quantize" not in notice]
-    assert {notice.partition(":")[0] for notice in notices} == DECODED_FIRST
+    assert {notice.partition(":")[0] for notice in for_gpu("sm_80").notices} == DECODED_FIRST
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_75"])

@@ -36,14 +36,14 @@ class Probe(Kernel):
 
 
 def session_for(codes):
-    """Each function is the code of a thread, which takes a buffer and gives four words."""
+    """Each function is the code of a thread, which takes a buffer and gives four words. An Abs stands in for it."""
     with ir_context(), Cases() as cases:
         source = cases.input((THREADS, WORDS), np.int32)
         for name in codes:
-            cases.add(name, onnx_op("Probe", [source], tensor_type((THREADS, 4), np.int32), code=name))
+            cases.add(name, onnx_op("Abs", [source], tensor_type((THREADS, 4), np.int32), code=name))
 
     def lower_op(lowering, isa, op):
-        if kind(op) != "Probe":
+        if kind(op) != "Abs":
             return []
         kernel = Probe(isa, codes[op.attributes["torch.onnx.code"].value])
         return kernel.launch(lowering, [Tensor.of(op.operands[0])], [Layout.of_result(op.result, (THREADS, 4))])

@@ -1,5 +1,6 @@
 """What every CUDA kernel shares: its bindings and its launch."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -12,7 +13,7 @@ from qpipe_passes.lower import iree_ops
 from qpipe_passes.lower.cuda import alignment, emulation
 from qpipe_passes.lower.cuda.architectures import WARP, Architecture
 from qpipe_passes.lower.cuda.block import THREADS, Block, Buffer, int32
-from qpipe_passes.lower.expr import INDEX, Expr, Index, index, product
+from qpipe_passes.lower.expr import INDEX, Expr, Index, index, maximum, product, select
 from qpipe_passes.lower.state import Lowering
 from qpipe_passes.lower.tensor import Tensor, builtin_type, dynamic_sizes
 
@@ -41,6 +42,17 @@ def _bytes_of(binding: ir.Value, size: Index) -> ir.Value:
     """Without "offset: ?", IREE's GPU lowering silently ignores where a binding starts."""
     kind = ir.Type.parse("memref<?xi8, strided<[1], offset: ?>>")
     return iree_ops.create("stream.binding.subspan", [binding, index(0).value, index(size).value], [kind]).result
+
+
+def _if_small_enough(layouts: Sequence[Layout], blocks: Index) -> Expr:
+    """Else no block runs, and the call fails at its end. A check between two launches would make the GPU wait."""
+    counts = [count for each in layouts if isinstance(count := product(each.shape), Expr)]
+    if not counts:
+        return index(blocks)
+    fits = functools.reduce(maximum, counts) <= MOST_ELEMENTS
+    with ir.InsertionPoint.at_block_terminator(ir.InsertionPoint.current.block):
+        iree_ops.check(fits, "a tensor has over 2 billion elements; use smaller batches")
+    return select(fits, index(blocks), 0)
 
 
 @dataclass(frozen=True)
@@ -85,9 +97,6 @@ class Kernel:
 
     def launch(self, lowering: Lowering, inputs: Sequence[Tensor], outputs: Sequence[Layout]) -> list[Tensor]:
         layouts = [*(Layout(each.shape, each.dtype, alignment.of_operand(each)) for each in inputs), *outputs]
-        for count in (product(each.shape) for each in layouts):
-            if isinstance(count, Expr):
-                iree_ops.check(count <= MOST_ELEMENTS, "a tensor has over 2 billion elements; use smaller batches")
         results = [builtin_type(each.shape, each.dtype) for each in outputs]
         results += [builtin_type([emulation.MEMORY // 4], np.int32)] * self.isa.plain
         sizes = [size for each in layouts for size in dynamic_sizes(each.shape)]
@@ -103,7 +112,7 @@ class Kernel:
                 )
         values = iree_ops.dispatch(
             lowering.kernels[key],
-            index(1 if self.isa.plain else self.blocks([each.shape for each in layouts])),
+            _if_small_enough(layouts, 1 if self.isa.plain else self.blocks([each.shape for each in layouts])),
             [size.astype(INDEX).value for size in sizes] + [each.value for each in inputs],
             [size for each in inputs for size in dynamic_sizes(each.shape)],
             results,

@@ -50,15 +50,17 @@ def _expr(value: ir.Value) -> Expr:
 def _hoist_uniform(thread: Any) -> list[Any]:
     """Moves arithmetic that is the same for all threads before `thread`, and returns the ops that stay behind it."""
     varying, ops = {thread.result}, list(thread.operation.block)
-    ops = ops[ops.index(thread) + 1 : -1]
-    moved = set()
-    for op in [inner for outer in ops for inner in _walk(outer)]:
-        if op.operation.name.startswith("arith.") and varying.isdisjoint(op.operands):
-            op.move_before(thread)
-            moved.add(op)
-        else:
+    constants: dict[ir.Attribute, Any] = {}
+    for op in [inner for outer in ops[ops.index(thread) + 1 : -1] for inner in _walk(outer)]:
+        if not op.operation.name.startswith("arith.") or not varying.isdisjoint(op.operands):
             varying.update(op.results, *(block.arguments for region in op.regions for block in region))
-    return [op for op in ops if op not in moved]
+        elif not len(op.operands) and constants.setdefault(op.value, op) != op:  # IREE is slow to merge so many
+            op.result.replace_all_uses_with(constants[op.value].result)
+            op.erase()
+        else:
+            op.move_before(thread)
+    ops = list(thread.operation.block)
+    return ops[ops.index(thread) + 1 : -1]
 
 
 def _wrap(ops: list[Any], warp: Expr | None, loops: dict[Any, Expr]) -> None:
