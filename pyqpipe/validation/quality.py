@@ -11,10 +11,10 @@ from pyqpipe.validation.metrics import Accuracy, Closeness
 from pyqpipe.validation.report import CompressionVerdict, OutputQuality
 from qpipe_dialect.errors import Error
 
-MIN_SNR = 10.0  # dB. Healthy int8 models have 15 to 35; ruined ones have under 5.
+MIN_SNR = 10.0  # dB. Healthy int8 models have more than 15.
 MAX_ACCURACY_LOSS = 5.0  # points
 # By the output's rank. Embeddings and tokens have many near ties, so even healthy ones change their largest entry.
-_MIN_AGREEMENT = {2: 80.0, 3: 50.0}
+MIN_AGREEMENT = {2: 80.0, 3: 50.0}
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ class Thresholds:
 class Quality:
     def __init__(self, outputs: Sequence[TensorSpec]) -> None:
         self._outputs = outputs
+        self.ignored_labels = False  # no output fits them
         self.closeness = {spec.name: Closeness() for spec in outputs}
         self._accuracy: dict[str, tuple[Accuracy, Accuracy]] = defaultdict(lambda: (Accuracy(), Accuracy()))
 
@@ -56,7 +57,7 @@ class Quality:
                 for accuracy, outputs in zip(self._accuracy[name], (actual, expected), strict=True):
                     accuracy.add(outputs[name], labels)
                 return
-        raise Error("No output holds a class, or scores of classes, for each label. Validate without labels.")
+        self.ignored_labels = True
 
     def verdict(self, thresholds: Thresholds) -> CompressionVerdict:
         results = []
@@ -65,7 +66,7 @@ class Quality:
             if closeness.snr < thresholds.min_snr:
                 failures.append(f"the signal-to-noise ratio is under {thresholds.min_snr:g} dB")
             least = (
-                _MIN_AGREEMENT.get(len(spec.shape), 0) if thresholds.min_agreement is None else thresholds.min_agreement
+                MIN_AGREEMENT.get(len(spec.shape), 0) if thresholds.min_agreement is None else thresholds.min_agreement
             )
             if closeness.agreement is not None and closeness.agreement < least:
                 failures.append(f"the top-1 agreement is under {least:g}%")

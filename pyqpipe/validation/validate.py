@@ -211,6 +211,11 @@ def validate(
     with waiting("Compiling for validation"):
         validation = _Validation(subject, reference, chosen)
     validation.measure(samples, writer)
+    if any(run.quality.ignored_labels for run in validation.runs):
+        misfit = "output holds a class, or scores of classes, for each label"
+        if labels is not None:
+            raise Error(f"No {misfit}. Validate without labels.")
+        validation.notices.append(f"the labels that came with the samples are ignored: no {misfit}")
     if writer:
         writer.save(validation.files, validation.limits, min_snr)
         validation.notices.append(
