@@ -103,6 +103,11 @@ def tied(cases):
     return cases.contraction(rows.output, shared, transposed=True)
 
 
+def run_time_scales(cases):
+    codes, coding = cases.dynamic_quantize(cases.input((2, 3, 70), dynamic=(1,)), 2)
+    return ops.DynamicDequantize(codes, *coding, tensor_type(shape_of(codes), np.float32)).output
+
+
 def case(make, shape, columns, *arguments, tiles=None, **options):
     """Large tilings are forced on small shapes, which are quick. The number of columns tells the cases apart."""
     if tiles:
@@ -133,6 +138,7 @@ BUILDERS = {
     "six_bit_tables": case(floating, (5, 40), 14, table),
     "float16_weights": case(floating, (3, 6), 3, half),
     "tied": tied,
+    "run_time_scales": run_time_scales,
 }
 ON_TURING = ["padded_in_words", "float16"]
 DECODED_FIRST = {"four_bit_integers", "tied"}

@@ -16,7 +16,7 @@ from qpipe_passes import graph
 from qpipe_passes.graph import kind, producer, users
 from qpipe_passes.lower import matrices
 from qpipe_passes.lower.contraction import Contraction, IntegerWeights, Matrix, check_sizes
-from qpipe_passes.lower.cuda import attention, layer_norm, tiling
+from qpipe_passes.lower.cuda import attention, rows, tiling
 from qpipe_passes.lower.cuda.architectures import Architecture
 from qpipe_passes.lower.cuda.contraction import ContractionKernel
 from qpipe_passes.lower.cuda.depthwise import DepthwiseKernel
@@ -115,16 +115,22 @@ def lower_contraction(lowering: Lowering, isa: Architecture, op: Any) -> list[Te
     if integers:
         steps, extras = integers.epilogue(lowering, contraction, zero_point)
     assert mma, "why_portable rules this out"
-    rows, loader = product(contraction.shape[:-1]), Loader(contraction.window, contraction.groups, contraction.depth)
-    tiles = tiling.choose(rows, contraction.groups, weights.columns, weights.steps, two_sums=row_type == _FLOAT32)
+    height, loader = product(contraction.shape[:-1]), Loader(contraction.window, contraction.groups, contraction.depth)
+    tiles = tiling.choose(height, contraction.groups, weights.columns, weights.steps, two_sums=row_type == _FLOAT32)
     kernel = ContractionKernel(isa, mma, loader, weights, len(tensors), tiles, zero_point, steps)
     return _launch(lowering, kernel, contraction, tensors, extras)
 
 
 def lower_layer_norm(lowering: Lowering, isa: Architecture, op: Any) -> list[Tensor]:
     inputs = [Tensor.of(value) for value in op.operands]
-    kernel = layer_norm.LayerNormKernel(isa, read(op, "epsilon"), read(op, "quantization"))
+    kernel = rows.LayerNormKernel(isa, read(op, "epsilon"), read(op, "quantization"))
     return kernel.launch(lowering, inputs, [Layout.of_result(result, inputs[0].shape) for result in op.results])
+
+
+def lower_dynamic_quantize(lowering: Lowering, isa: Architecture, op: Any) -> list[Tensor]:
+    source = Tensor.of(op.input)
+    outputs = [Layout.of_result(result, source.shape[: len(shape_of(result))]) for result in op.results]
+    return rows.DynamicQuantizeKernel(isa).launch(lowering, [source], outputs)
 
 
 def lower_attention(lowering: Lowering, isa: Architecture, op: Any) -> list[Tensor]:
@@ -144,22 +150,25 @@ _KERNELS: dict[type, Callable[[Lowering, Architecture, Any], list[Tensor]]] = {
     ops.MatMul: lower_contraction,
     ops.Conv: lower_contraction,
     ops.LayerNorm: lower_layer_norm,
+    ops.DynamicQuantize: lower_dynamic_quantize,
     ops.Attention: lower_attention,
 }
-_WITHOUT_KERNEL = (ops.BatchMatMul, ops.DynamicQuantize)  # the rest work element by element, which IREE does well
 
 
 def why_portable(isa: Architecture, op: Any) -> str | None:
     """For an op that does more than map elements, why it has no kernel."""
-    if isinstance(op, _WITHOUT_KERNEL):
-        return f"there is no CUDA kernel for {kind(op)}"
-    if type(op) not in _KERNELS:
+    if isinstance(op, ops.BatchMatMul):
+        return "there is no CUDA kernel for a product of two computed tensors"
+    if type(op) not in _KERNELS:  # it works element by element, which IREE does well
         return None
     if any(math.prod(size or 1 for size in shape_of(each)) > MOST_ELEMENTS for each in (*op.operands, *op.results)):
         return "one of its tensors has over 2 billion elements"
+    if isinstance(op, ops.DynamicQuantize):
+        count = math.prod(size or 0 for size in shape_of(op.input)[len(shape_of(op.scale)) :])
+        return None if 0 < count <= rows.LONGEST else f"a scale covers over {rows.LONGEST} values, or no fixed number"
     if isinstance(op, ops.LayerNorm):
-        is_long = (shape_of(op.input)[-1] or 0) > layer_norm.LONGEST
-        return f"its rows are longer than {layer_norm.LONGEST}" if is_long else None
+        is_long = (shape_of(op.input)[-1] or 0) > rows.LONGEST
+        return f"its rows are longer than {rows.LONGEST}" if is_long else None
     row_type = _FLOAT32 if isinstance(op, ops.Attention) else dtype_of(_source(op))
     if not isa.mma(row_type) and not _is_depthwise(op):
         return f"the tensor cores of {isa.name} take no {row_type}; those of cuda:sm_80 and later do"
@@ -172,7 +181,8 @@ def why_portable(isa: Architecture, op: Any) -> str | None:
 def has_kernel(lowering: Lowering, isa: Architecture, op: Any) -> bool:
     """Gives notice of an op that is left to the portable lowering."""
     if reason := why_portable(isa, op):
-        lowering.program.notice(op, f"takes the portable lowering, since {reason}")
+        subject = "the quantize of its input " if isinstance(op, ops.DynamicQuantize) else ""
+        lowering.program.notice(op, f"{subject}takes the portable lowering, since {reason}")
     return not reason and type(op) in _KERNELS
 
 
