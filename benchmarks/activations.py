@@ -45,9 +45,10 @@ def compressed(name: str, options: argparse.Namespace) -> tuple[pyqpipe.Model, p
 def merges(options: argparse.Namespace) -> None:
     for name in "resnet50", "resnet18":
         model, small = compressed(name, options)
+        fused = pyqpipe.run_passes(small, "fuse")  # ops live only as long as their model
         with ir_context():
             adds = sum(kind(op) == "Add" for op in model.program.ops())
-            convs = [op for op in pyqpipe.run_passes(small, "fuse").program.ops() if kind(op) == "qpipe.conv"]
+            convs = [op for op in fused.program.ops() if kind(op) == "qpipe.conv"]
             steps = [[step.kind for step in read(op, "epilogue")] for op in convs if op.is_integer]
         merged = sum("add_residual" in each and "round" not in each for each in steps)
         print(f"{name}: {merged} of {adds} adds are inside an integer convolution, with no rounding before them")

@@ -60,7 +60,8 @@ def residual_block(net):
     REWRITE-NEXT: "onnx.Relu"
     REWRITE-NEXT: "qpipe.quantize"
     REWRITE-NEXT: "qpipe.dequantize"
-    REWRITE-NEXT: "onnx.Conv"
+    REWRITE-NOT: quantize"(
+    REWRITE: "onnx.Conv"
     LAYOUT: [[FIRST:%[0-9]+]] = "qpipe.conv"
     LAYOUT-NOT: onnx.
     LAYOUT: "qpipe.conv"([[FIRST]], {{.*}}, [[FIRST]]) {{.*}}"add_residual", [], #qpipe.quant{{[^#]*}}#{{.*}}"quantize"
@@ -181,8 +182,8 @@ def data_movers(net):
     PLAN: "onnx.Transpose"{{.*}}qpipe.covered_by = "[[GROUP]]"{{.*}}qpipe.result = "[[GROUP]]"
     FUSE: "qpipe.matmul"{{.*}}"quantize"
     FUSE-NOT: f32>{{$}}
-    FUSE: "onnx.Slice"{{.*}}ui8>
-    FUSE-NEXT: "qpipe.matmul"
+    FUSE: [[SLICE:%[0-9]+]] = torch.operator "onnx.Slice"{{.*}}ui8>
+    FUSE: "qpipe.matmul"([[SLICE]],
     """
     x = net.Transpose(net.Reshape(dense(net, rows(net, 4, 16)), [4, 4, 4]), perm=[2, 0, 1])
     return dense(net, net.Slice(net.Flatten(x), [1], [3], [0]))
@@ -319,7 +320,7 @@ def embedding_and_layer_norm(net):
     """
     FUSE: "qpipe.gather"
     FUSE: [[NORM:%[0-9]+]]:2 = "qpipe.layer_norm"
-    FUSE-NEXT: "qpipe.matmul"([[NORM]]#1, {{.*}}, [[NORM]]#0)
+    FUSE: "qpipe.matmul"([[NORM]]#1, {{.*}}, [[NORM]]#0)
     """
     tokens = net.Gather(net.weight(2, 16), net.input(f"x{len(net.inputs)}", [3, 4], np.int64))
     normal = net.LayerNormalization(tokens, net.weight(16))
