@@ -27,8 +27,8 @@ import pyqpipe
 from timing import measure_command, processor
 
 ROWS = [
-    *(f"distilgpt2:{recipe}" for recipe in ("fp16", "w8", "lut6", "w4", "lut4", "w4+data", "lut4+data")),
-    *(f"resnet50:{recipe}" for recipe in ("w8", "w4", "w4+data", "lut4+data")),
+    *(f"distilgpt2:{recipe}" for recipe in ("w8", "lut6", "w4", "w4+data")),
+    *(f"resnet50:{recipe}" for recipe in ("w4", "w4+data", "lut4+data")),
 ]
 _TABLE, _HALF = {"method": "palettize", "bits": 4}, {"sparsity": 0.5}
 ENCODINGS: dict[str, dict[str, Any]] = {
@@ -141,12 +141,12 @@ def large(options: argparse.Namespace) -> None:
     width = 4096
     layers = max(1, round(options.gigabytes * 1e9 / (4 * width**2)))
     with tempfile.TemporaryDirectory(dir=options.work) as folder:
-        model, small, vmfb, x, y = (Path(folder, name) for name in ("m.onnx", "s.mlir", "s.vmfb", "x.npy", "y.npz"))
+        model, vmfb, x, y = (Path(folder, name) for name in ("model.onnx", "small.vmfb", "x.npy", "y.npz"))
         weights = np.memmap(save_chain(model, width, layers).with_suffix(".data"), np.float32, "r")
         np.save(x, exact := np.random.default_rng(1).standard_normal((1, width), np.float32))
         print(f"{layers} layers, {weights.nbytes / 1e9:.2f} GB, {options.recipe}")
-        print(measured("compress", model, "--recipe", options.recipe, "-o", small), flush=True)
-        print(measured("compile", small, "-o", vmfb), f"-> {vmfb.stat().st_size / 1e9:.2f} GB", flush=True)
+        cost = measured("compile", model, "--recipe", options.recipe, "-o", vmfb)
+        print(f"{cost} -> {vmfb.stat().st_size / 1e9:.2f} GB", flush=True)
         print(measured("run", vmfb, "--input", x, "-o", y))
         for weight in weights.reshape(layers, width, width):
             exact = exact @ weight

@@ -1,6 +1,7 @@
 """The weight store: the tensors that `qpipe.weight` ops name, kept outside the IR."""
 
 import hashlib
+import mmap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -23,6 +24,18 @@ def digest(arrays: Iterable[np.ndarray]) -> str:
     return total.hexdigest()
 
 
+def _release_mapped(array: np.ndarray) -> None:
+    """Hands back the pages of the file that an array is mapped from, or a whole model would stay resident.
+
+    They remain in the system's cache, and come back when they are read.
+    """
+    owner: object = array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    if isinstance(owner, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED") and memoryview(owner).readonly:
+        owner.madvise(mmap.MADV_DONTNEED)
+
+
 class WeightStore(Mapping[str, np.ndarray]):
     """Entries are read-only and never replaced, so copies of a store share their arrays."""
 
@@ -33,6 +46,7 @@ class WeightStore(Mapping[str, np.ndarray]):
         entry = self._entries[key]
         view = (entry() if callable(entry) else entry).view()
         view.flags.writeable = False
+        _release_mapped(view)
         return view
 
     def __contains__(self, key: object) -> bool:
