@@ -20,6 +20,7 @@ from pyqpipe.tables import aligned
 PRESETS = {"sizes": ["w8a8", "w4"], "validate": ["w8a8", "lut4"]}
 MODELS = {"sizes": ["resnet50", "distilbert", "minilm", "vit"], "validate": ["minilm"]}
 TARGETS = {"sizes": ["vulkan:generic", "cuda:sm_80"], "validate": ["vulkan"]}
+NEEDS_INT64 = {"distilbert"}  # for its GatherND
 
 
 def first_samples(name: str, split: str, count: int, options: argparse.Namespace) -> dict[str, np.ndarray]:
@@ -40,6 +41,8 @@ def compressed(name: str, preset: str, options: argparse.Namespace) -> Path:
 def sizes(name: str, preset: str, options: argparse.Namespace) -> list[str]:
     files = []
     for target in "cpu", *options.target:
+        if target == "vulkan:generic" and name in NEEDS_INT64:
+            target += "64"
         path = options.work / f"{name}.{preset}.{target.replace(':', '-')}.vmfb"
         if not path.exists():
             compiled = pyqpipe.compile(compressed(name, preset, options), target)

@@ -83,6 +83,8 @@ def build(fused: Program, target: Target, *, plain: bool = False) -> Compiled:
             raise Error(
                 f"Cannot write to {folder.name}: {error}. Free some space, or point TMPDIR elsewhere."
             ) from None
+        if isinstance(error, Error) and not target.wide and _is_wide(fused):
+            raise Error(f"{error} The model has 64-bit types, so first try vulkan:generic64.") from None
         raise
     return Compiled(output, keep=folder, notices=notices)
 

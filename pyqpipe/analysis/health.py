@@ -1,24 +1,28 @@
 """A quick look, after compressing, for a recipe that has ruined the model."""
 
 import itertools
+import math
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
 from pyqpipe import header
 from pyqpipe.analysis.errors import affordable, first_batches, layer_errors
-from pyqpipe.analysis.simulations import Simulation
+from pyqpipe.analysis.simulations import Arrays, Simulation
 from pyqpipe.analysis.sites import Site, find_sites
 from pyqpipe.recipe import Recipe
 from pyqpipe.samples import Batch, read_samples
+from pyqpipe.summary import multiplies
 from pyqpipe.validation.metrics import Comparison
-from pyqpipe.validation.quality import MIN_SNR
+from pyqpipe.validation.quality import MIN_AGREEMENT, MIN_SNR
 from qpipe_dialect.context import ir_context
 from qpipe_dialect.errors import Error
 from qpipe_passes.program import Program
 
-SAMPLES = 8
-_MIN_AGREEMENT, _ENOUGH_ROWS = 50, 32  # fewer rows would give false alarms
+_FEWEST, _MOST = 8, 32  # samples
+_WORK = 1.5e11  # multiplies, which take a few seconds
+_ANSWER_BYTES = 1 << 26
+_SIGMAS, _CLEARLY_RUINED = 2.3, 0.6
 _LARGEST = 1 << 30  # bytes of weights; the simulation holds them all in float32
 _NAMED = 3
 
@@ -27,21 +31,33 @@ def set_aside(samples: Any) -> tuple[Any, Any]:
     """The samples, and something that gives their first few again."""
     if not isinstance(samples, Iterator):
         return samples, samples
-    first = list(itertools.islice(samples, SAMPLES))
+    first = list(itertools.islice(samples, _MOST))
     return itertools.chain(first, samples), first
 
 
-def _answers(program: Program, batches: list[Batch]) -> list[Any]:
-    model = Simulation(program)  # one model at a time is in memory
-    return [model.answer(batch) for batch in batches]
+def _float_answers(exact: Program, batches: list[Batch]) -> list[Arrays]:
+    """Of as many batches as fit in memory."""
+    model, answers, size = Simulation(exact), [], 0
+    for batch in batches:
+        answers.append(model.answer(batch))
+        if (size := size + sum(array.nbytes for array in answers[-1].values())) > _ANSWER_BYTES:
+            break
+    return answers
 
 
-def _symptom(outputs: Comparison) -> str | None:
+def _symptom(exact: Program, compressed: Program, batches: list[Batch]) -> str | None:
+    answers = _float_answers(exact, batches)  # one model at a time is in memory
+    model, outputs = Simulation(compressed), Comparison()
+    for batch, expected in zip(batches, answers, strict=False):
+        outputs.add(model.answer(batch), expected)
     for name, each in outputs.outputs.items():
         if each.snr < MIN_SNR:
             return f"{name} has a signal-to-noise ratio of {each.snr:.1f} dB against float"
-        if each.tops >= _ENOUGH_ROWS and (each.agreement or 0) < _MIN_AGREEMENT:
-            return f"{name} has float's top-1 answer on only {each.agreement:.0f}%"
+        # Logits with a large common offset keep their ratio when all else is lost. Few samples must not raise an alarm.
+        least = MIN_AGREEMENT.get(answers[0][name].ndim, 0) / 100
+        chance = _SIGMAS * math.sqrt(each.tops * least * (1 - least))
+        if each.same_top < min(least * each.tops - chance, _CLEARLY_RUINED * each.tops):
+            return f"{name} has float's top-1 answer on only {each.same_top} of {each.tops}"
     return None
 
 
@@ -78,12 +94,10 @@ def check(exact: Program, compressed: Program, recipe: Recipe, samples: Any) -> 
         return ["a model of over 1 GiB is not tried on the samples. Validate it"]
     with ir_context():
         inputs = header.signature_of(exact).inputs
-    batches, outputs = first_batches(read_samples(samples, inputs), SAMPLES), Comparison()
+        count = _WORK / max(sum(map(multiplies, exact.all_ops())), 1)
+    batches = first_batches(read_samples(samples, inputs), int(min(_MOST, max(_FEWEST, count))))
     try:
-        for actual, expected in zip(_answers(compressed, batches), _answers(exact, batches), strict=True):
-            outputs.add(actual, expected)
-        symptom = _symptom(outputs)
-        if not symptom:
+        if not (symptom := _symptom(exact, compressed, batches)):
             return []
         notice = f"this recipe has ruined the model: {symptom}. {_diagnosis(exact, compressed, recipe, batches)}"
     except Error as error:

@@ -74,6 +74,7 @@ class _Search:
         self.judge = Judge(self.float_model, parts.search, goal.metric)
         self.groups: list[ladder.Group] = []
         self.scores: dict[Mix, Score] = {}
+        self.shortfall = 0.0  # dB that the next mix must gain, after one has missed on the held-out samples
 
     def recipe(self, mix: Mix) -> Recipe:
         return ladder.with_rungs(self.base, ladder.rungs_of(self.groups, mix).items())
@@ -156,8 +157,8 @@ class _Search:
             yield mix
             if mix == mixes[-1]:
                 return
-            half = self.total(mix, "noise") / 2
-            mix = next((each for each in mixes if self.total(each, "noise") < half), mixes[-1])
+            allowed = self.total(mix, "noise") * 10 ** (-self.shortfall / 10)
+            mix = next((each for each in mixes if self.total(each, "noise") < allowed), mixes[-1])
 
     def suffices_as_is(self) -> bool:
         """With room to spare, a search for a size raises what is under 8 bits."""
@@ -182,6 +183,8 @@ class _Search:
                     rungs = ladder.rungs_of(self.groups, mix).items()
                     changed = {node.name: rung for node, rung in rungs if ladder.changes_at(rung, self.base, node)}
                     return Choice(small, recipe, changed, size, score, count, tuple(notices))
+            missing = (self.goal.snr or 0) - score.snr
+            self.shortfall = missing + 1 if missing > 0 else 3
             closest = f"The closest gives {score} on {count} held-out samples"
             notices = ["a cheaper mix was judged first and missed the target, so the figure is a little optimistic"]
         raise TargetNotMet(f"No mix of precisions reaches {self.goal}. {closest}. Relax the target.")

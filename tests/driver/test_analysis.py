@@ -215,6 +215,14 @@ def test_compress_names_the_layer_that_ruined_the_model(folder):
     assert not pyqpipe.compress(chain(), NEAREST, CALIBRATION).notices
 
 
+def test_an_offset_in_the_logits_does_not_hide_a_ruined_model():
+    net = Net()
+    model = net.model(net.Add(net.MatMul(net.input("x", ["batch", 64]), net.weight(64, 100), name="head"), -10.0))
+    recipe = pyqpipe.Recipe(weights={"bits": 2, "granularity": "tensor", "rounding": "nearest"})
+    with pytest.warns(UserWarning, match=r"top-1 answer on only \d+ of 32.*head"):
+        pyqpipe.compress(model, recipe, CALIBRATION)
+
+
 class Page(HTMLParser):
     def __init__(self, path):
         super().__init__()
