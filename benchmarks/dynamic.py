@@ -45,9 +45,7 @@ def main() -> None:
             }
             calls = {name: partial(session.run, inputs) for name, session in sessions.items()}
             dynamic, fixed = interleaved_medians(calls, options.rounds).values()
-            print(
-                f"  {length:3} tokens: dynamic {dynamic * 1e3:.2f} ms, fixed {fixed * 1e3:.2f} ms ({dynamic / fixed:.2f})"
-            )
+            print(f"  {length:3} tokens: {dynamic * 1e3:.2f} ms, fixed {fixed * 1e3:.2f} ms ({dynamic / fixed:.2f})")
 
 
 if __name__ == "__main__":

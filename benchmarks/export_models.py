@@ -93,7 +93,9 @@ def batch_size(name: str) -> int:
 
 def random_mobilenet() -> torch.nn.Module:
     """MobileNetV2 with random weights. Its batch norms take the statistics of some noise, or the signal would die."""
-    model = transformers.MobileNetV2ForImageClassification(transformers.MobileNetV2Config(num_labels=1000, tf_padding=False))
+    model = transformers.MobileNetV2ForImageClassification(
+        transformers.MobileNetV2Config(num_labels=1000, tf_padding=False)
+    )
     for layer in model.modules():
         if isinstance(layer, torch.nn.BatchNorm2d):
             layer.momentum = 1.0

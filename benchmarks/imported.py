@@ -19,7 +19,7 @@ import peers
 import pyqpipe
 import quality
 from datasets import TOKENS, prepare
-from int8 import Cells, start
+from int8 import Ours
 from peers import quantization
 from pyqpipe.compiled import Compiled
 from pyqpipe.files import writing
@@ -73,12 +73,14 @@ def benchmark(case: str, options: argparse.Namespace) -> None:
         notes += loaded.notices
     compiled, rival = Compiled(vmfb), peers.Peer(THEIRS, source, exact_setting=peers.saturates())
     samples = read_samples(prepare(name, "eval", options.data, options.work), compiled.signature.inputs)
-    cells: Cells = {
-        key: {"MB": f"{path.stat().st_size / 1e6:.1f}"} for key, path in {OURS: vmfb, THEIRS: source}.items()
-    }
+    cells = {key: {"MB": f"{path.stat().st_size / 1e6:.1f}"} for key, path in {OURS: vmfb, THEIRS: source}.items()}
 
     if not options.skip_accuracy:
-        runners = {OURS: start(compiled, 1), THEIRS: rival.start(1), peers.FLOAT: peers.Peer("", model).start(1)}
+        runners = {
+            OURS: Ours(OURS, compiled.path).start(1),
+            THEIRS: rival.start(1),
+            peers.FLOAT: peers.Peer("", model).start(1),
+        }
         rows: dict[str, list[np.ndarray]] = {key: [] for key in runners}
         for batch, _ in zip(samples, range(options.samples or sys.maxsize), strict=False):
             for key, run in runners.items():
@@ -89,7 +91,10 @@ def benchmark(case: str, options: argparse.Namespace) -> None:
         notes.append(f"Judged against float on {len(rows[OURS])} samples.")
     inputs = next(iter(samples)).inputs
     for threads in options.threads or [1, 2]:
-        calls = {OURS: partial(start(compiled, threads), inputs), THEIRS: partial(rival.start(threads), inputs)}
+        calls = {
+            OURS: partial(Ours(OURS, compiled.path).start(threads), inputs),
+            THEIRS: partial(rival.start(threads), inputs),
+        }
         times = interleaved_medians(calls, options.rounds)
         for key, seconds in times.items():
             cells[key][f"ms (ratio) at threads={threads}"] = f"{seconds * 1e3:.2f} ({seconds / times[THEIRS]:.2f})"

@@ -174,10 +174,10 @@ def bench(
     timings, batch = [], len(first) if first.ndim else 1
     measured = _in_turns([partial(session.run, inputs) for session in sessions], seconds)
     for (name, file), times in zip(files.items(), measured, strict=True):
-        spread = map(float, 1e3 * np.percentile(times, [50, 10, 90]))
+        median, low, high = (1e3 * np.percentile(times, [50, 10, 90])).tolist()
         loading, memory = _footprint(file, inputs, threads)
         rate = batch * len(times) / sum(times)
-        timings.append(Timing(name, *spread, rate, len(times), 1e3 * loading, memory, file.size))  # type: ignore[call-arg]
+        timings.append(Timing(name, median, low, high, rate, len(times), 1e3 * loading, memory, file.size))
     nodes = (
         profile(pipeline.run(subject.program, "fuse"), target_for(subject, target), inputs, threads) if by_node else []
     )

@@ -7,7 +7,8 @@ import pytest
 import pyqpipe
 
 MODEL = """<ir_version: 10, opset_import: ["": 20]>
-sizes (float[a, 3] x, float[b, 3] y, float[2, c] z, float[d, 2] w) => (float[?, 3] sum, float[2, 3] product, float[?, 5] both) {
+sizes (float[a, 3] x, float[b, 3] y, float[2, c] z, float[d, 2] w)
+=> (float[?, 3] sum, float[2, 3] product, float[?, 5] both) {
     [add] sum = Add(x, y)
     [matmul] product = MatMul(z, x)
     [concat] both = Concat<axis = 1>(x, w)

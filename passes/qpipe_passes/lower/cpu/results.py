@@ -21,12 +21,10 @@ def _to_integers(x: Expr) -> Expr:
     return intrinsic("llvm.x86.avx512.mask.cvtps2dq.512", [x, *rest], np.int32, 16)
 
 
-def _saturated(name: str, first: Expr, second: Expr, dtype: str) -> Expr:
-    lanes = first.lanes or 0
-    wide = lanes * first.dtype.itemsize == 64
-    return intrinsic(
-        f"llvm.x86.avx512.{name}.512" if wide else f"llvm.x86.avx2.{name}", [first, second], dtype, 2 * lanes
-    )
+def _saturated(name: str, pair: list[Expr], dtype: str) -> Expr:
+    lanes = pair[0].lanes or 0
+    wide = lanes * pair[0].dtype.itemsize == 64
+    return intrinsic(f"llvm.x86.avx512.{name}.512" if wide else f"llvm.x86.avx2.{name}", pair, dtype, 2 * lanes)
 
 
 def quantize(isa: Isa, x: Expr, quantization: Quantization) -> Expr:
@@ -41,11 +39,11 @@ def quantize(isa: Isa, x: Expr, quantization: Quantization) -> Expr:
         for start in range(0, count, lanes)
     ]
     parts += parts[-1:] * (_PACKED - len(parts))
-    halves = [_saturated("packssdw", *parts[at : at + 2], "int16") for at in (0, 2)]
+    halves = [_saturated("packssdw", parts[at : at + 2], "int16") for at in (0, 2)]
     if isinstance(zero := quantization.zero_point, Expr) or zero:
         zero = zero.astype(np.int16) if isinstance(zero, Expr) else zero
         halves = [intrinsic("llvm.sadd.sat", matched(half, zero), np.int16, 2 * lanes) for half in halves]
-    codes = _saturated("packuswb" if quantization.dtype == "uint8" else "packsswb", *halves, quantization.dtype)
+    codes = _saturated("packuswb" if quantization.dtype == "uint8" else "packsswb", halves, quantization.dtype)
     # Each of those works within 128 bits.
     words = codes.view(np.int32).shuffle(np.arange(lanes).reshape(-1, _PACKED).T.reshape(-1).tolist())
     return words.view(quantization.dtype).shuffle(range(count))

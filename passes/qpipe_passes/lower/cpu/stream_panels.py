@@ -50,7 +50,8 @@ class StreamPanels(Panels):
         parts["fields"].view(np.uint8).prefetch(first * self.bits // 8 + AHEAD, level=1)
         for start in range(0, self.width, isa.lanes):
             column, own = panel * self.width + start, block * self.width + start
-            kept, places, count = None, vector_of(lanes // self.vector_length), isa.lanes // self.vector_length
+            kept, places = None, vector_of(lanes // self.vector_length)
+            count: Index = isa.lanes // self.vector_length
             if "mask" in parts:
                 bit = (panel * self.steps * self.dot.depth + step) * self.width + start
                 mask = (parts["mask"] + bit // 8).view(np.uint32)[0] >> (bit % 8).astype(np.uint32) & 2**isa.lanes - 1
@@ -88,7 +89,8 @@ class StreamPanels(Panels):
         parts, size = dict(zip(self.parts, buffers, strict=True)), 32 // self.dot.depth
 
         def advance(step: Expr, carried: list[Expr]) -> list[Expr]:
-            first, words = carried[0], []
+            first = carried[0]
+            words: list[Expr] = []
             for place in range(self.dot.depth):
                 vectors, first = self._weights(parts, panel, step * self.dot.depth + place, first)
                 if self.dot.depth > 1:
