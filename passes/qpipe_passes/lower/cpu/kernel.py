@@ -12,17 +12,30 @@ from qpipe_passes.lower import iree_ops
 from qpipe_passes.lower.cpu import codings
 from qpipe_passes.lower.cpu.isa import Isa
 from qpipe_passes.lower.cpu.memory import CACHE_LINE, Buffer
-from qpipe_passes.lower.expr import Expr, Index, index, product, round_up
+from qpipe_passes.lower.expr import Expr, Index, index, maximum, minimum, product, round_up, select
 from qpipe_passes.lower.state import Lowering
 from qpipe_passes.lower.tensor import Tensor, builtin_type, dynamic_sizes
 
 _WORTH_THREADS = 1 << 18  # multiplies; below it, waking a second thread costs more than it saves
+_WORTH_A_TURN = 1 << 25  # about 0.1 ms
+_MOST_TURNS = 7  # from 8 on, IREE hands workgroups out in batches
+_SMALL_SCRATCH = 128 << 10
 
 
 def share(units: Index) -> tuple[Expr, Expr]:
     """This workgroup's part of the work. It is one run, so that a thread keeps its rows in its own cache."""
     own, count = iree_ops.workgroup("id"), iree_ops.workgroup("count")
     return own * units // count, (own + 1) * units // count
+
+
+def _workgroups(lowering: Lowering, work: Index, scratch: Index) -> Index:
+    """One for each thread, or several if the work is long, so that a faster core can take over from a slower."""
+    if isinstance(work, int) and work < _WORTH_THREADS:
+        return 1
+    threads = lowering.threads()
+    if isinstance(scratch, Expr) or scratch > _SMALL_SCRATCH or (isinstance(work, int) and work < 4 * _WORTH_A_TURN):
+        return threads
+    return select(threads > 1, threads * minimum(maximum(work // _WORTH_A_TURN // threads, 1), _MOST_TURNS), 1)
 
 
 @dataclass(frozen=True)
@@ -44,15 +57,15 @@ class Kernel:
         work: Index,
         scratch: Index = 0,
     ) -> list[Tensor]:
-        """Runs one workgroup on each thread, with `scratch` bytes of its own: a thread's stack is too small."""
-        threads = 1 if isinstance(work, int) and work < _WORTH_THREADS else lowering.threads()
+        """Each workgroup gets `scratch` bytes of its own: a thread's stack is too small."""
+        workgroups = _workgroups(lowering, work, scratch)
         results = [(tuple(shape), np.dtype(dtype)) for shape, dtype in outputs]
         if has_scratch := isinstance(scratch, Expr) or scratch > 0:
             # IREE reuses this memory only between equal sizes, so there should be few of those.
             size = (
                 round_up(scratch, CACHE_LINE) if isinstance(scratch, Expr) else 1 << max(14, (scratch - 1).bit_length())
             )
-            results.append(((threads, size), np.dtype(np.int8)))
+            results.append(((workgroups, size), np.dtype(np.int8)))
         layouts = [*((each.shape, each.dtype) for each in inputs), *results]
         blank, words = codings.take_out(self)
         numbers = [*(size for shape, _ in layouts for size in dynamic_sizes(shape)), *map(index, words)]
@@ -71,7 +84,7 @@ class Kernel:
                 iree_ops.define_executable(lowering.kernels[key], len(layouts), len(numbers), body)
         values = iree_ops.dispatch(
             lowering.kernels[key],
-            index(threads),
+            index(workgroups),
             [each.value for each in numbers] + [each.value for each in inputs],
             [size for each in inputs for size in dynamic_sizes(each.shape)],
             [builtin_type(*result) for result in results],
