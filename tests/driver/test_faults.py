@@ -204,3 +204,10 @@ def test_all_ops_that_cannot_be_compiled_are_named_before_the_samples_are_read(t
     options = "--recipe", "w8a8", "--calibration", tmp_path / "missing.npz", "-o", tmp_path / "out.vmfb"
     result = command("compile", tmp_path / "model.onnx", *options)
     assert result.code == 2 and ": DeformConv (nodes 'a', 'b'), Unique (node 'once')." in result.err
+
+
+def test_help_imports_nothing_slow():
+    program = "import sys, pyqpipe.cli\ntry: pyqpipe.cli.app(['--help'])\nfinally: print(*sys.modules, file=sys.stderr)"
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
+    assert "compress" in result.stdout
+    assert not {"numpy", "onnx", "iree", "torch_mlir"} & set(result.stderr.split())
