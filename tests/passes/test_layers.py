@@ -119,6 +119,7 @@ def test_no_factors_where_they_are_of_no_use_or_would_cost():
     x = net.input("x", [2, CHANNELS, 4, 4])
     shortcut = net.Conv(x, net.constant(np.diag(OUTLIERS)[..., None, None]))
     block = net.Add(net.Conv(shortcut, damped(net, CHANNELS, CHANNELS, 1, 1, axis=1)), shortcut)
+    block = net.Conv(net.Relu(block), damped(net, CHANNELS, CHANNELS, 1, 1, axis=1))
     tied, rows = damped(net, CHANNELS, CHANNELS), net.Mul(net.input("rows", [9, CHANNELS]), OUTLIERS)
     assert "equalized" not in str(quantize(net.model(block, net.MatMul(rows, tied), net.MatMul(net.Neg(rows), tied))))
 

@@ -15,11 +15,12 @@ from torch_mlir import ir
 
 from qpipe_dialect import ops
 from qpipe_dialect.attributes import read, write
+from qpipe_dialect.records import RESIDUAL_STEPS
 from qpipe_dialect.store import WeightStore
 from qpipe_dialect.tensors import shape_of
 from qpipe_passes.channel_weights import by_channels, has_outputs_first, input_axis, mean_result
 from qpipe_passes.dynamic import separable_axes
-from qpipe_passes.graph import name_of, onnx_attribute, onnx_op, producer, set_name, users
+from qpipe_passes.graph import kind, name_of, onnx_attribute, onnx_op, producer, set_name, users
 from qpipe_passes.numerics.channels import Channels
 from qpipe_passes.numerics.equalization import Layer, Scaling, Weights
 from qpipe_passes.numerics.statistics import Statistics
@@ -72,7 +73,7 @@ class _Tuner:
     def __init__(self, program: Program, statistics: Mapping[str, Statistics]) -> None:
         self.program, self.statistics, self.candidates = program, dict(statistics), Candidates(program)
         chains = (*self.candidates.multiplying.values(), *self.candidates.connecting.values())
-        self.kernel_ends, self.names = {chain.last for chain in chains}, set(program.values_by_name())
+        self.kernel_ends, self.names = {chain.last: chain for chain in chains}, set(program.values_by_name())
 
     def channels(self, contraction: Contraction) -> Channels | None:
         if is_rounded(contraction.input) or why_no_range(self.statistics, contraction.input):
@@ -83,7 +84,11 @@ class _Tuner:
     def is_free_to_scale(self, value: ir.Value, readers: list[Any]) -> bool:
         """Whether factors would need no pass over the tensor of their own, and would not keep it from being codes."""
         maker = producer(value)
-        return set(users(value)) <= set(readers) if maker in self.kernel_ends else not moved_operands(maker)
+        if (chain := self.kernel_ends.get(maker)) is None:
+            return not moved_operands(maker)
+        if kind(chain.op) == "Conv" and any(link.step.kind in RESIDUAL_STEPS for link in chain.links):
+            return False  # free on our kernels, but ONNX runtimes would then add the shortcut in float
+        return set(users(value)) <= set(readers)
 
     def equalize(self, value: ir.Value, readers: list[Any], scaling: Scaling, axis: int) -> None:
         name = f"{name_of(value)}.equalized"
