@@ -1,5 +1,6 @@
 """The command line. Exit codes: 0, 1 for a failed validation or a missed target, 2 for bad input."""
 
+import io
 import sys
 import warnings
 from pathlib import Path
@@ -49,6 +50,8 @@ def _refuse_code(arguments: list[str]) -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a node's name may have letters that the terminal lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     warnings.filterwarnings("ignore", "this recipe has ruined")  # the commands print it among their notices
     try:
         with interruptible():

@@ -3,6 +3,7 @@
 import csv
 import io
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -69,15 +70,19 @@ def read_text(path: Path) -> str:
 
 def read_table(path: Path) -> list[tuple[int, dict[str, Any]]]:
     """The rows of a .csv or .tsv file, with their line numbers, by the header's names in lower case."""
-    tabs: dict[str, Any] = {"delimiter": "\t", "quoting": csv.QUOTE_NONE} if path.suffix.lower() == ".tsv" else {}
-    reader = csv.reader(io.StringIO(read_text(path), newline=""), **tabs)
+    text = read_text(path)
+    # Spreadsheets in many countries save a .csv with semicolons.
+    form: dict[str, Any] = {"delimiter": max(",;\t", key=text.partition("\n")[0].count)}
+    if path.suffix.lower() == ".tsv":
+        form = {"delimiter": "\t", "quoting": csv.QUOTE_NONE}
+    reader = csv.reader(io.StringIO(text, newline=""), **form)
     try:
         names = [name.strip().lower() for name in next(reader, [])]
-        return [(reader.line_num, dict(zip(names, row, strict=False))) for row in reader if row]
+        return [(reader.line_num, dict(zip(names, row, strict=False))) for row in reader if "".join(row).strip()]
     except csv.Error as error:
         raise Error(f"{path}, line {reader.line_num}, cannot be read: {error}. Mend that line.") from None
 
 
 def class_number(label: object) -> int | None:
-    text = str(label).strip()
+    text = re.sub(r"\.0*$", "", str(label).strip())  # a column with gaps is often saved as floats
     return int(text) if text.isascii() and text.removeprefix("-").isdigit() and len(text) < 18 else None

@@ -9,6 +9,7 @@ import pytest
 import pyqpipe
 from command_line import command
 from models import Net
+from pyqpipe.raw_samples import class_number, read_table
 from pyqpipe.samples import read_samples
 from pyqpipe.signature import TensorSpec
 
@@ -208,3 +209,12 @@ def test_the_command_line_gives_the_statistics_of_the_same_arrays(tmp_path, toke
     ]:
         result = command(*run, *arguments)
         assert result.code == 2 and message in result.err
+
+
+@pytest.mark.parametrize(
+    "text", ['text,label\n"a, b;",1\n', 'Text;Label\r\n"a, b;";1.0\r\n;\r\n', "text\tlabel\n  \na, b;\t1\n"]
+)
+def test_a_table_reads_the_same_as_spreadsheets_save_it(tmp_path, text):
+    (tmp_path / "rows.csv").write_bytes(text.encode())
+    [(_, row)] = read_table(tmp_path / "rows.csv")
+    assert (row["text"], class_number(row["label"])) == ("a, b;", 1)
