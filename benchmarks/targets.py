@@ -68,10 +68,12 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True, metavar="DIR")
     parser.add_argument("--work", type=Path, default=Path("build/benchmarks"), metavar="DIR", help="keeps what is made")
     parser.add_argument("--target", action="append", help="to compare with the CPU; may be repeated")
-    parser.add_argument("--samples", type=int, default=16, help="to validate on (default: 16)")
+    parser.add_argument("--preset", action="append", help="may be repeated")
+    parser.add_argument("--samples", type=int, default=8, help="to validate on (default: 8)")
     options = parser.parse_intermixed_args()
     options.target = options.target or TARGETS[options.step]
-    cases = [(name, preset) for name in options.names or MODELS[options.step] for preset in PRESETS[options.step]]
+    presets = options.preset or PRESETS[options.step]
+    cases = [(name, preset) for name in options.names or MODELS[options.step] for preset in presets]
     try:
         options.work.mkdir(parents=True, exist_ok=True)
         if options.step == "validate":

@@ -52,12 +52,12 @@ def _symptom(exact: Program, compressed: Program, batches: list[Batch]) -> str |
         outputs.add(model.answer(batch), expected)
     for name, each in outputs.outputs.items():
         if each.snr < MIN_SNR:
-            return f"{name} has a signal-to-noise ratio of {each.snr:.1f} dB against float"
+            return f"the output {name} has a signal-to-noise ratio of {each.snr:.1f} dB against float"
         # Logits with a large common offset keep their ratio when all else is lost. Few samples must not raise an alarm.
         least = MIN_AGREEMENT.get(answers[0][name].ndim, 0) / 100
         chance = _SIGMAS * math.sqrt(each.tops * least * (1 - least))
         if each.same_top < min(least * each.tops - chance, _CLEARLY_RUINED * each.tops):
-            return f"{name} has float's top-1 answer on only {each.same_top} of {each.tops}"
+            return f"the output {name} has float's top-1 answer on only {each.same_top} of {each.tops}"
     return None
 
 
