@@ -22,7 +22,7 @@ KNOWN = {name: tomllib.loads((Path(__file__).parent / f"known_failures/{name}.to
 
 # What `make test` has time for: each model on both kinds of GPU, and each preset on one. CPUs have tests of their own.
 PART = {
-    "cpu": ["transformer-w8a8"],
+    "cpu": ["transformer-w8a8", "embedding-float"],
     "arm": ["residual-w8a8"],
     "vulkan": ["residual-w8a8", "depthwise-w4", "transformer-w8", "embedding-lut4", "odd_sizes-w8a8-dynamic"],
     "cuda": ["residual-float", "depthwise-lut6", "transformer-w8a8", "embedding-fp16", "odd_sizes-w4"],

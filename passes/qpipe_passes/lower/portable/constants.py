@@ -139,7 +139,8 @@ def lower_constant(lowering: Lowering, op: Any) -> Tensor:
 
 
 def gather_rows(op: Any, table: Reader) -> Tensor:
-    indices, (rows, width) = Tensor.of(op.indices), static_shape(op.table)
+    """`op` is our Gather, or ONNX's own on a float table."""
+    indices, (rows, width) = Tensor.of(op.operands[1]), static_shape(op.operands[0])
 
     def element(position: list[Expr]) -> Expr:
         row = indices[position[:-1]].astype(INDEX)
