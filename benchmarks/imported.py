@@ -35,14 +35,6 @@ CASES = {
 }
 
 
-class Reader(quantization.CalibrationDataReader):
-    def __init__(self, model: Path, samples: Path) -> None:
-        self.batches = iter(read_samples(samples, pyqpipe.load(model).signature.inputs))
-
-    def get_next(self) -> peers.Inputs | None:
-        return next((batch.inputs for batch in self.batches), None)
-
-
 def quantized_file(case: str, model: Path, options: argparse.Namespace) -> Path:
     name, form = CASES[case]
     if form is None:
@@ -53,7 +45,10 @@ def quantized_file(case: str, model: Path, options: argparse.Namespace) -> Path:
         with tempfile.TemporaryDirectory(dir=options.work) as scratch, writing(path) as (temporary,):
             prepared = Path(scratch, "prepared.onnx")
             quantization.quant_pre_process(model, prepared, skip_symbolic_shape=True)
-            reader = Reader(model, prepare(name, "calib", options.data, options.work))
+            samples = read_samples(
+                prepare(name, "calib", options.data, options.work), pyqpipe.load(model).signature.inputs
+            )
+            reader = peers.Reader(batch.inputs for batch in samples)
             unsigned = quantization.QuantType.QUInt8
             quantization.quantize_static(prepared, temporary, reader, form, per_channel=True, activation_type=unsigned)
     return path

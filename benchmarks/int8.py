@@ -84,6 +84,8 @@ class Contest:
 
     def time(self) -> dict[str, Any]:
         inputs, times = next(iter(self.samples("calib"))).inputs, {}
+        if "attention_mask" in inputs:  # padding slows ONNX Runtime's softmax down, and no one else's
+            inputs["attention_mask"] = np.ones_like(inputs["attention_mask"])
         for threads in self.options.threads:
             calls = {each.name: partial(each.start(threads), inputs) for each in self.contestants}
             times[str(threads)] = interleaved_medians(calls, self.options.rounds)

@@ -20,13 +20,14 @@ from pyqpipe.iree_compile import iree_compile
 
 OPENVINO, STOCK_IREE = "OpenVINO int8", "stock IREE int8"
 
+_IREE_STACK = 1 << 20  # its kernels for transformers need more than the default
 _IREE_FLAGS = (
     "--iree-hal-target-device=local",
     "--iree-hal-local-target-device-backends=llvm-cpu",
     "--iree-llvmcpu-target-cpu=host",
     "--iree-opt-level=O3",
     "--iree-llvmcpu-enable-ukernels=all",
-    "--iree-llvmcpu-stack-allocation-limit=1048576",
+    f"--iree-llvmcpu-stack-allocation-limit={_IREE_STACK}",
 )
 _IREE_TRANSFORMER_FLAGS = ("--iree-opt-data-tiling",)
 _IREE_CONVOLUTION_FLAGS = (
@@ -53,6 +54,7 @@ class StockIree(peers.Peer):
     inputs: tuple[str, ...] = ()
 
     def start(self, threads: int) -> Runner:
+        rt.flags.parse_flags(f"--task_worker_stack_size={4 * _IREE_STACK}")
         context = rt.SystemContext(config=rt.Config(device=cpu_device(threads).hal))
         context.add_vm_module(rt.VmModule.mmap(context.instance, str(self.path)))
         function = context.modules.module.main

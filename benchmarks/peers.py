@@ -89,7 +89,7 @@ def _prepare(source: Path, out: Path, transformer: bool) -> None:
     quantization.quant_pre_process(source, out, skip_optimization=transformer, skip_symbolic_shape=True)
 
 
-class _Reader(quantization.CalibrationDataReader):
+class Reader(quantization.CalibrationDataReader):
     def __init__(self, samples: Iterable[Inputs]) -> None:
         self._samples = iter(samples)
 
@@ -108,7 +108,7 @@ def quantize_static(
         quantization.quantize_static(
             prepared,
             out,
-            _Reader(calibration),
+            Reader(calibration),
             quant_format=quantization.QuantFormat.QDQ,
             per_channel=True,
             weight_type=quantization.QuantType.QInt8,

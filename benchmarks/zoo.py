@@ -31,14 +31,6 @@ from zoo_samples import ZOO, prepare
 RECIPES = ("w8a8", "w4")
 
 
-class Reader(quantization.CalibrationDataReader):
-    def __init__(self, samples: list[peers.Inputs]) -> None:
-        self.samples = iter(samples)
-
-    def get_next(self) -> peers.Inputs | None:
-        return next(self.samples, None)
-
-
 def rival_int8(source: Path, out: Path, samples: list[peers.Inputs]) -> None:
     """As its documentation advises: fixed scales for convolutional networks, run-time ones for products and LSTMs."""
     with tempfile.TemporaryDirectory(dir=out.parent) as scratch:
@@ -53,7 +45,7 @@ def rival_int8(source: Path, out: Path, samples: list[peers.Inputs]) -> None:
             chosen = [node.name for node in graph.node if node.op_type in layers and node.output[0] in maps]
             options = {"per_channel": True, "activation_type": quantization.QuantType.QUInt8}
             nodes = chosen if "Softmax" in kinds else None
-            quantization.quantize_static(path, path, Reader(samples), nodes_to_quantize=nodes, **options)
+            quantization.quantize_static(path, path, peers.Reader(samples), nodes_to_quantize=nodes, **options)
         if "MatMul" in kinds:
             quantization.quantize_dynamic(path, path, op_types_to_quantize=["MatMul", "LSTM"], per_channel=True)
         shutil.move(path, out)

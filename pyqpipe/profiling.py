@@ -10,11 +10,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import iree.runtime as rt
 import numpy as np
 
 from pyqpipe.compiled import ENTRY_POINT, Compiled
 from pyqpipe.compiler import build
+from pyqpipe.hardware import runtime_tool
 from pyqpipe.summary import multiplies
 from pyqpipe.targets import Target
 from qpipe_dialect.context import ir_context
@@ -40,8 +40,7 @@ class NodeTime:
 
 
 def _tool(name: str, *arguments: str) -> str:
-    program = Path(rt.__file__).parent.parent / "_runtime_libs" / name
-    done = subprocess.run([program, *arguments], capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    done = subprocess.run([runtime_tool(name), *arguments], capture_output=True, text=True, stdin=subprocess.DEVNULL)
     if done.returncode:
         raise Error(f"{name} failed: {done.stderr.strip()[:300]}. Try again without --profile.")
     return done.stdout

@@ -8,7 +8,7 @@ from torch_mlir.dialects import llvm
 
 from qpipe_dialect import ops
 from qpipe_passes.lower import iree_ops
-from qpipe_passes.lower.cpu.kernel import Buffer
+from qpipe_passes.lower.cpu.memory import Buffer
 from qpipe_passes.lower.expr import Expr, constant, index, mlir_type
 from qpipe_passes.lower.state import Lowering
 from qpipe_passes.lower.tensor import Tensor, builtin_type, generate, summed
@@ -21,7 +21,7 @@ def _cpuid(bindings: list[ir.Value], _: list[Expr]) -> None:
     operands = [constant(number, np.int32).value for number in (7, 1)]
     constraints = "={ax},{ax},{cx},~{bx},~{cx},~{dx}"
     eax = llvm.inline_asm(mlir_type(np.int32), operands, "cpuid", constraints, has_side_effects=True)
-    Buffer(iree_ops.bytes_of(bindings[0], index(4)), np.dtype(np.int32))[0] = Expr(eax, np.dtype(np.int32))
+    Buffer.of(iree_ops.bytes_of(bindings[0], index(4)), np.int32)[0] = Expr(eax, np.dtype(np.int32))
 
 
 def has_feature(lowering: Lowering, feature: str) -> Expr:

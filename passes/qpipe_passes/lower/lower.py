@@ -107,7 +107,8 @@ class Lower(Pass):
             if isinstance(op, (ops.Weight, *ops.CONSTEXPR)):
                 readers = [user for user in users(op.output) if not isinstance(user, ops.CONSTEXPR)]
                 if readers and isinstance(op, ops.CONSTEXPR):
-                    program.notice(op, f"is decoded in full on each call, since {kind(readers[0])} reads it")
+                    reader = "a fused op" if kind(readers[0]).startswith("torch_c.") else kind(readers[0])
+                    program.notice(op, f"is decoded in full on each call, since {reader} reads it")
                 if readers:
                     with before(op):
                         substitute(op, constants.lower_constant(lowering, op))

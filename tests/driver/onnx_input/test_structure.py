@@ -17,7 +17,10 @@ UNARY = "(float[2] x) => (float[2] y)"
         (UNARY + "{ z = Relu(x) }", "nothing computes the output 'y'"),
         (UNARY + "{ a = Add(x, y) y = Relu(a) }", "cycle"),
         (UNARY + "{ y = Relu(x) y = Neg(x) }", "malformed"),
-        (UNARY + "{ a = local.F(x) b = local.F(a) y = Odd(b) }", r"local.F \(node 'to_a'\), Odd \(node 'to_y'\)\."),
+        (
+            UNARY + "{ a = local.F(x) b = local.F(a) y = Odd(b) }",
+            r"local.F \(nodes 'to_a', 'to_b'\), Odd \(node 'to_y'\)\.",
+        ),
         (UNARY + "{ y = Add(x) }", "'to_y'.* not valid"),
         ("(string[2] x) => (string[2] y) { y = Identity(x) }", "'x' is a tensor of strings"),
         (UNARY + "{ s = Cast<to = 8>(x) y = Cast<to = 1>(s) }", "'to_s'.* strings"),
