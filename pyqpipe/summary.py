@@ -36,6 +36,7 @@ class Summary:
     integer_multiplies: int
     skips: tuple[Skip, ...]
     notices: tuple[str, ...]
+    dynamic: bool = False  # then attention's share grows with the real length
 
     @property
     def integer_share(self) -> float:
@@ -48,7 +49,7 @@ class Summary:
         share = self.bytes_after / max(self.bytes_before, 1)
         lines = [
             f"Size: {self.bytes_before:,} -> {self.bytes_after:,} bytes ({share:.1%})",
-            f"Multiplies in integers: {self.integer_share:.1%}",
+            f"Multiplies in integers: {self.integer_share:.1%}" + ", with each dynamic dimension as 1" * self.dynamic,
         ]
         names = defaultdict(list)
         for skip in self.skips:
@@ -92,4 +93,5 @@ def summarize(program: Program) -> Summary:
         sum(count for count, integer in counts if integer),
         skips,
         tuple(fused.notices),
+        any(None in shape_of(value) for value in program.body.arguments),
     )
