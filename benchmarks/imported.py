@@ -40,7 +40,7 @@ def quantized_file(case: str, model: Path, options: argparse.Namespace) -> Path:
     if form is None:
         return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"))
     path: Path = options.work / f"{case}.onnx"
-    if not path.exists() or path.stat().st_mtime < model.stat().st_mtime:
+    if peers.is_stale(path, model):
         logging.getLogger().setLevel(logging.ERROR)  # The quantizer warns of each tensor that it leaves alone.
         with tempfile.TemporaryDirectory(dir=options.work) as scratch, writing(path) as (temporary,):
             prepared = Path(scratch, "prepared.onnx")

@@ -16,6 +16,7 @@ from qpipe_dialect.context import ir_context
 from qpipe_passes.graph import is_constant, kind, node_name
 from qpipe_passes.plan.collect import Collector
 from qpipe_passes.plan.records import Groups
+from qpipe_passes.weights.uses import float_weights
 
 SHORT = {"qpipe.quantize": "Q", "qpipe.dequantize": "DQ"}
 
@@ -70,6 +71,12 @@ def marks(model, attribute):
 def groups(model):
     with ir_context():
         return dict(Groups(model.program))
+
+
+def decoded(model):
+    """The values of each float weight, by name."""
+    with ir_context():
+        return {node_name(op): model.program.array(op.output) for op in float_weights(model.program)}
 
 
 def skips(model):

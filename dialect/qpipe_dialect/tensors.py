@@ -65,3 +65,7 @@ def dtype_of(value: ir.Value) -> np.dtype[Any]:
 
 def is_float32(value: ir.Value) -> bool:
     return is_tensor(value) and dtype_of(value) == np.float32
+
+
+def is_float16(value: ir.Value) -> bool:
+    return is_tensor(value) and dtype_of(value) == np.float16

@@ -1,1 +1,1 @@
-"""Lowers `qpipe` ops to what IREE compiles: portable linalg, or generated CPU kernels."""
+"""Lowers `qpipe` ops to what IREE compiles: portable linalg, or generated CPU or CUDA kernels."""

@@ -68,6 +68,17 @@ class Matrix:
         return weight.reshape(self.groups, self.columns, self.depth)
 
 
+def varying(parameters: np.ndarray, rank: int) -> set[int]:
+    return {axis for axis, count in enumerate(parameters.shape[:rank]) if count > 1}
+
+
+def by_channel(matrix: Matrix, op: Any, parameters: np.ndarray) -> np.ndarray:
+    """An op's parameters as [group, column, the rest]."""
+    axis, channels = matrix.op.output_axis, matrix.groups * matrix.columns
+    each = parameters.take(np.arange(channels) // (read(op, "block")[axis] or channels), axis)
+    return np.moveaxis(each, axis, 0).reshape(matrix.groups, matrix.columns, -1)
+
+
 @dataclass(frozen=True)
 class Contraction(Matrix):
     source: Tensor

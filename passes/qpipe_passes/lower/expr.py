@@ -240,6 +240,10 @@ def fma(left: Operand, right: Operand, addend: Operand) -> Expr:
     return Expr(math.fma(*(each.value for each in operands)), operands[0].dtype, operands[0].lanes)
 
 
+def set_bits(word: Expr) -> Expr:
+    return Expr(math.ctpop(word.value), word.dtype, word.lanes)
+
+
 def intrinsic(name: str, operands: Sequence[Expr], dtype: DTypeLike, lanes: int) -> Expr:
     result = llvm.call_intrinsic(mlir_type(dtype, lanes), name, [each.value for each in operands], [], [])
     return Expr(result, np.dtype(dtype), lanes)

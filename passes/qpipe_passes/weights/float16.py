@@ -40,7 +40,7 @@ LARGEST = float(np.finfo(np.float16).max)
 _ONNX_FLOAT32, _ONNX_FLOAT16 = 1, 10
 _FEW = 400  # in a constant of fewer values, a tiny one may be an epsilon
 _ARITHMETIC = {"Add", "Sub", "Mul", "Div", "Where", "Max", "Min", "Neg", "Abs"}
-_FOLLOWERS = {*PASS_THROUGH, *ACTIVATIONS, *_ARITHMETIC, "Concat", "Split", "Gather", "Pad", "PRelu"}
+_FOLLOWERS = {*PASS_THROUGH, *ACTIVATIONS, *_ARITHMETIC, "Concat", "Split", "Gather", "PRelu"}
 _WIDENING = {"Exp", "Pow", "Reciprocal", "ReduceSum", "ReduceSumSquare", "ReduceProd", "CumSum"}
 _NARROWING = {*CONTRACTIONS, "Softmax", "LayerNormalization", "Sigmoid", "Tanh", "Erf"}
 

@@ -8,16 +8,12 @@ from torch_mlir import ir
 
 from qpipe_dialect import ops
 from qpipe_dialect.attributes import read, to_attribute, write
-from qpipe_dialect.tensors import dtype_of, is_tensor, shape_of, tensor_type
+from qpipe_dialect.tensors import is_float16, shape_of, tensor_type
 from qpipe_passes.base import Pass
 from qpipe_passes.graph import ONNX_ATTRIBUTE, kind, name_of, onnx_attributes, onnx_op, replace, set_name, users
 from qpipe_passes.program import Program
 
 _ONNX_FLOAT32, _ONNX_FLOAT16 = 1, 10
-
-
-def _is_half(value: ir.Value) -> bool:
-    return is_tensor(value) and dtype_of(value) == np.float16
 
 
 def _is_onnx(op: Any) -> bool:
@@ -26,13 +22,13 @@ def _is_onnx(op: Any) -> bool:
 
 def _half_weights(program: Program) -> list[Any]:
     """Not the float16 scales and tables of weights that are compressed already."""
-    stored = (op for op in program.all_ops() if isinstance(op, ops.Weight) and _is_half(op.output))
+    stored = (op for op in program.all_ops() if isinstance(op, ops.Weight) and is_float16(op.output))
     return [op for op in stored if all(map(_is_onnx, users(op.output)))]
 
 
 def _widen_op(op: Any) -> None:
     arguments = (each for region in op.regions for block in region for each in block.arguments)
-    for value in filter(_is_half, (*op.results, *arguments)):
+    for value in filter(is_float16, (*op.results, *arguments)):
         value.set_type(tensor_type(shape_of(value), np.float32))
     for name, value in onnx_attributes(op).items():
         if isinstance(value, np.ndarray) and value.dtype == np.float16:
@@ -59,7 +55,7 @@ class WidenFloat16(Pass):
             program.store = program.store.subset(key for key in program.store if key != read(op, "key"))
             write(op, "key", program.store.add(read(op, "key"), wide))
             op.output.set_type(tensor_type(wide.shape, np.float32))
-        for argument in filter(_is_half, program.body.arguments):
+        for argument in filter(is_float16, program.body.arguments):
             with ir.InsertionPoint.at_block_begin(program.body), argument.location:
                 wide = onnx_op("Cast", [argument], tensor_type(shape_of(argument), np.float32), to=_ONNX_FLOAT32)
             argument.replace_all_uses_except(wide, wide.owner.operation)

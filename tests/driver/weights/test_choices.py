@@ -11,20 +11,9 @@ import pyqpipe
 from models import Net, random_inputs, run_onnx, snr
 from pyqpipe import Error, Recipe
 from pyqpipe.cli import app
-from qpipe_dialect.context import ir_context
-from qpipe_passes.graph import node_name
-from qpipe_passes.weights.uses import float_weights
+from quantized import decoded, skips
 
 PRESETS = ["fp16", "w8", "w4", "lut4", "lut6"]
-
-
-def decoded(model):
-    with ir_context():
-        return {node_name(op): model.program.array(op.output) for op in float_weights(model.program)}
-
-
-def skips(model):
-    return {skip.name: skip.reason for skip in model.summary().skips}
 
 
 def linear(weight):

@@ -15,6 +15,7 @@ from qpipe_dialect.weight_ops import integer_form, integer_parts
 from qpipe_passes.graph import node_name
 from qpipe_passes.weights.encoding import WeightPlan
 from qpipe_passes.weights.uses import float_weights
+from quantized import decoded
 
 ROWS, COLUMNS = 75, 43  # ragged against every block, group and vector, and rows end inside a byte
 HALF = {"sparsity": 0.5}
@@ -72,11 +73,6 @@ def built():
     model = net.model(*outputs)
     recipe = pyqpipe.Recipe(overrides=overrides)
     return model, recipe, pyqpipe.compress(model, recipe)
-
-
-def decoded(model):
-    with ir_context():
-        return {node_name(op): model.program.array(op.output) for op in float_weights(model.program)}
 
 
 def assert_read_back(outputs, model):

@@ -1,11 +1,11 @@
 """Reads a vector of bit fields from anywhere in a packed stream, and looks vectors up in tables."""
 
 import numpy as np
-from torch_mlir.dialects import llvm, math
+from torch_mlir.dialects import llvm
 
 from qpipe_passes.lower.cpu.isa import Isa
 from qpipe_passes.lower.cpu.memory import Buffer
-from qpipe_passes.lower.expr import INDEX, Expr, constant, from_lanes, intrinsic, mlir_type, select, vector_of
+from qpipe_passes.lower.expr import INDEX, Expr, constant, from_lanes, intrinsic, mlir_type, select, set_bits, vector_of
 
 _PERMUTES = {8: "llvm.x86.avx2.permd", 16: "llvm.x86.avx512.permvar.si.512"}
 _MOST_PIECES = 8
@@ -43,10 +43,6 @@ def read_fields(isa: Isa, stream: Buffer, first: Expr, places: Expr, bits: int, 
     return (
         (field << 32 - bits).view(np.int32) >> 32 - bits if dtype.kind == "i" else (field & 2**bits - 1).view(np.int32)
     )
-
-
-def set_bits(word: Expr) -> Expr:
-    return Expr(math.ctpop(word.value), word.dtype, word.lanes)
 
 
 def kept_places(isa: Isa, mask: Expr) -> tuple[Expr, Expr]:

@@ -51,7 +51,7 @@ class GatherKernel(Kernel):
 
 
 def lower_gather(lowering: Lowering, isa: Isa, op: Any) -> list[Tensor]:
-    """None for other encodings, whose rows the portable lowering decodes."""
+    """Empty for other encodings, whose rows the portable lowering decodes."""
     table = producer(op.table)
     if not isinstance(table, ops.AffineDequantize) or dtype_of(table.codes).itemsize > 1:
         return []

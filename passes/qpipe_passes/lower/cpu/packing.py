@@ -10,7 +10,7 @@ from qpipe_dialect import weight_ops
 from qpipe_dialect.attributes import read
 from qpipe_dialect.tensors import dtype_of, static_shape
 from qpipe_passes.graph import producer
-from qpipe_passes.lower.contraction import Matrix
+from qpipe_passes.lower.contraction import Matrix, by_channel, varying
 from qpipe_passes.lower.cpu import tiling
 from qpipe_passes.lower.cpu.affine_panels import AffinePanels
 from qpipe_passes.lower.cpu.decoding import run_length
@@ -48,17 +48,6 @@ def pack_dense(isa: Isa, weights: np.ndarray, rows: Index | None = None) -> Pack
 
 def axes_of(matrix: Matrix) -> tuple[int, int]:
     return matrix.op.output_axis, 1 - matrix.op.output_axis
-
-
-def varying(parameters: np.ndarray, rank: int) -> set[int]:
-    return {axis for axis, count in enumerate(parameters.shape[:rank]) if count > 1}
-
-
-def by_channel(matrix: Matrix, op: Any, parameters: np.ndarray) -> np.ndarray:
-    """An op's parameters as [group, column, the rest]."""
-    axis, channels = axes_of(matrix)[0], matrix.groups * matrix.columns
-    each = parameters.take(np.arange(channels) // (read(op, "block")[axis] or channels), axis)
-    return np.moveaxis(each, axis, 0).reshape(matrix.groups, matrix.columns, -1)
 
 
 def _pack_affine(program: Program, isa: Isa, matrix: Matrix, op: Any) -> Packed | None:

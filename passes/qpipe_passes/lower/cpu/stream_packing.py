@@ -11,9 +11,9 @@ from qpipe_dialect.attributes import read
 from qpipe_dialect.packing import pack
 from qpipe_dialect.tensors import dtype_of, static_shape
 from qpipe_passes.graph import producer
-from qpipe_passes.lower.contraction import IntegerWeights, Matrix
+from qpipe_passes.lower.contraction import IntegerWeights, Matrix, by_channel, varying
 from qpipe_passes.lower.cpu.isa import FLOAT, Isa
-from qpipe_passes.lower.cpu.packing import Packed, axes_of, by_channel, plain_panels, varying
+from qpipe_passes.lower.cpu.packing import Packed, axes_of, plain_panels
 from qpipe_passes.lower.cpu.panels import risky_pairs
 from qpipe_passes.lower.cpu.stream_panels import StreamPanels
 from qpipe_passes.program import Program

@@ -14,7 +14,7 @@ from qpipe_passes.lower.cpu import fields
 from qpipe_passes.lower.cpu.isa import FLOAT
 from qpipe_passes.lower.cpu.memory import Buffer
 from qpipe_passes.lower.cpu.panels import AHEAD, Panels, Tile, Totals
-from qpipe_passes.lower.expr import INDEX, Expr, Index, constant, select, vector_of
+from qpipe_passes.lower.expr import INDEX, Expr, Index, constant, select, set_bits, vector_of
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class StreamPanels(Panels):
             if "mask" in parts:
                 bit = (panel * self.steps * self.dot.depth + step) * self.width + start
                 mask = (parts["mask"] + bit // 8).view(np.uint32)[0] >> (bit % 8).astype(np.uint32) & 2**isa.lanes - 1
-                (kept, places), count = fields.kept_places(isa, mask), fields.set_bits(mask).astype(INDEX)
+                (kept, places), count = fields.kept_places(isa, mask), set_bits(mask).astype(INDEX)
             value = fields.read_fields(isa, parts["fields"], first, places, self.bits, self.field_type)
             first = first + count
             if kept is not None and not self.masks_result:

@@ -11,7 +11,7 @@ import numpy as np
 from torch_mlir import ir
 
 from qpipe_dialect import weight_ops
-from qpipe_dialect.tensors import dtype_of, is_tensor, shape_of, tensor_type
+from qpipe_dialect.tensors import dtype_of, is_float16, shape_of, tensor_type
 from qpipe_passes.base import Pass
 from qpipe_passes.fuse.contractions import FuseContractions
 from qpipe_passes.graph import (
@@ -34,10 +34,6 @@ from qpipe_passes.program import Program
 _ONNX_TYPES: dict[type, int] = {np.float32: 1, np.float16: 10}
 
 
-def _is_half(value: ir.Value) -> bool:
-    return is_tensor(value) and dtype_of(value) == np.float16
-
-
 def _cast(value: ir.Value, dtype: type) -> ir.Value:
     return onnx_op("Cast", [value], tensor_type(shape_of(value), dtype), to=_ONNX_TYPES[dtype])
 
@@ -46,14 +42,14 @@ def before_widening(value: ir.Value) -> ir.Value:
     """The float16 tensor that `value` is a cast of, or else `value`."""
     op = producer(value)
     return (
-        op.operands[0] if kind(op) == "Cast" and dtype_of(value) == np.float32 and _is_half(op.operands[0]) else value
+        op.operands[0] if kind(op) == "Cast" and dtype_of(value) == np.float32 and is_float16(op.operands[0]) else value
     )
 
 
 def after_narrowing(value: ir.Value) -> ir.Value:
     """The cast of `value` to float16 if nothing else reads it, or else `value`."""
     op = only_user(value)
-    return op.result if kind(op) == "Cast" and dtype_of(value) == np.float32 and _is_half(op.result) else value
+    return op.result if kind(op) == "Cast" and dtype_of(value) == np.float32 and is_float16(op.result) else value
 
 
 def _wide_constant(program: Program, value: ir.Value) -> ir.Value:
@@ -82,7 +78,7 @@ class FuseFloat16(Pass):
         open_ends: dict[ir.Value, ir.Value] = {}  # the float32 form of each result that an epilogue could go on from
 
         def widened(op: Any, value: ir.Value) -> ir.Value:
-            if not _is_half(value):
+            if not is_float16(value):
                 return value
             if is_constant(value):
                 return _wide_constant(program, value)
@@ -90,7 +86,7 @@ class FuseFloat16(Pass):
 
         changed = False
         for op in program.ops():
-            starts = kind(op) in CONTRACTIONS and _is_half(op.result) and is_constant(op.operands[1])
+            starts = kind(op) in CONTRACTIONS and is_float16(op.result) and is_constant(op.operands[1])
             if starts or (kind(op) in ("Add", "Mul", *ACTIVATIONS) and any(each in open_ends for each in op.operands)):
                 with before(op):
                     operands = [widened(op, value) for value in op.operands]

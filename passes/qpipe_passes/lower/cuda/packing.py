@@ -11,7 +11,7 @@ from qpipe_dialect.attributes import read
 from qpipe_dialect.packing import pack
 from qpipe_dialect.tensors import dtype_of, static_shape
 from qpipe_passes.graph import producer
-from qpipe_passes.lower.contraction import Matrix
+from qpipe_passes.lower.contraction import Matrix, by_channel, varying
 from qpipe_passes.lower.cuda.tiling import STEP
 from qpipe_passes.lower.cuda.weights import Affine, Dense, Table
 from qpipe_passes.program import Program
@@ -36,20 +36,9 @@ def _bytes(codes: np.ndarray, bits: int) -> np.ndarray:
     return pack(codes, bits) if bits < 8 else codes
 
 
-def _varying(parameters: np.ndarray, rank: int) -> set[int]:
-    return {axis for axis, count in enumerate(parameters.shape[:rank]) if count > 1}
-
-
-def _by_column(matrix: Matrix, op: Any, parameters: np.ndarray) -> np.ndarray:
-    """An op's parameters as [group, column, block]."""
-    axis, count = matrix.op.output_axis, matrix.groups * matrix.columns
-    each = parameters.take(np.arange(count) // (read(op, "block")[axis] or count), axis)
-    return np.moveaxis(each, axis, 0).reshape(matrix.groups, matrix.columns, -1)
-
-
 def _pack_affine(program: Program, matrix: Matrix, op: Any) -> Packed | str:
     bits, scales, summed = read(producer(op.codes), "bits", 8), program.array(op.scale), 1 - matrix.op.output_axis
-    if dtype_of(op.codes).itemsize > 1 or not _varying(scales, scales.ndim) <= {0, 1}:
+    if dtype_of(op.codes).itemsize > 1 or not varying(scales, scales.ndim) <= {0, 1}:
         return "its codes or blocks have an unusual form"
     channels, step = static_shape(op.output)[summed], STEP // _FLOAT32.itemsize
     block = read(op, "block")[summed] if scales.shape[summed] > 1 else channels
@@ -63,20 +52,20 @@ def _pack_affine(program: Program, matrix: Matrix, op: Any) -> Packed | str:
     shared = int(zero_points.flat[0]) if (zero_points == zero_points.flat[0]).all() else None
     weights = Affine(_FLOAT32, bits, matrix.columns, matrix.depth, channels, block, shared)
     codes = weights.arrange(matrix.arrange(program.array(op.codes).view(np.uint8) + offset))
-    arrays = [_bytes(codes, bits), weights.by_band(_by_column(matrix, op, scales))]
+    arrays = [_bytes(codes, bits), weights.by_band(by_channel(matrix, op, scales))]
     if shared is None:
-        arrays.append(_bytes(weights.by_band(_by_column(matrix, op, zero_points)), weights.zero_point_bits))
+        arrays.append(_bytes(weights.by_band(by_channel(matrix, op, zero_points)), weights.zero_point_bits))
     return Packed(weights, arrays)
 
 
 def _pack_table(program: Program, matrix: Matrix, op: Any) -> Packed | str:
     tables = program.array(op.table)
-    if op.vector_length > 1 or not _varying(tables, tables.ndim - 2) <= {matrix.op.output_axis}:
+    if op.vector_length > 1 or not varying(tables, tables.ndim - 2) <= {matrix.op.output_axis}:
         return "its tables hold vectors, or change along the sums"
     weights = Table(_FLOAT32, op.bits, matrix.columns, matrix.depth, tables.dtype == np.float16)
     starts = np.arange(math.prod(tables.shape[:-2]), dtype=np.int32).reshape(tables.shape[:-2]) << op.bits
     indices = _bytes(weights.arrange(matrix.arrange(program.array(op.indices))), op.bits)
-    return Packed(weights, [indices, tables.reshape(-1), weights.by_band(_by_column(matrix, op, starts))])
+    return Packed(weights, [indices, tables.reshape(-1), weights.by_band(by_channel(matrix, op, starts))])
 
 
 def pack_floats(program: Program, matrix: Matrix, row_type: np.dtype[Any]) -> Packed | str:
@@ -84,9 +73,9 @@ def pack_floats(program: Program, matrix: Matrix, row_type: np.dtype[Any]) -> Pa
     op, outer = producer(matrix.op.weight), None
     if isinstance(op, weight_ops.AffineDequantize) and isinstance(producer(op.codes), weight_ops.LutToDense):
         scales = program.array(op.scale)
-        if op.zero_point is not None or op.mask is not None or _varying(scales, scales.ndim) - {matrix.op.output_axis}:
+        if op.zero_point is not None or op.mask is not None or varying(scales, scales.ndim) - {matrix.op.output_axis}:
             return "its tables have a scale for each block"
-        op, outer = producer(op.codes), _by_column(matrix, op, scales).reshape(-1).astype(np.float32)
+        op, outer = producer(op.codes), by_channel(matrix, op, scales).reshape(-1).astype(np.float32)
     if not isinstance(op, weight_ops.CONSTEXPR):
         return pack_dense(row_type, matrix.arrange(program.array(op.result)))
     if isinstance(op, weight_ops.SparseToDense) or isinstance(producer(op.operands[0]), weight_ops.CONSTEXPR):

@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 from torch_mlir import ir
-from torch_mlir.dialects import math
 
 from qpipe_dialect.attributes import read
 from qpipe_dialect.tensors import dtype_of, static_shape
 from qpipe_dialect.weight_ops import AffineDequantize, Cast, LutToDense, SparseToDense, Weight
 from qpipe_passes.graph import inverse, is_constant, kind, order_of, producer
-from qpipe_passes.lower.expr import INDEX, Expr, Index, index, maximum, minimum, ravel, select
+from qpipe_passes.lower.expr import INDEX, Expr, Index, index, maximum, minimum, ravel, select, set_bits
 from qpipe_passes.lower.state import Lowering
 from qpipe_passes.lower.tensor import Tensor, generate
 from qpipe_passes.program import Program
@@ -27,10 +26,6 @@ _COUNTS_SHARE = 0.02  # of a sparse weight's size, at most, goes to the counts t
 def _words(stored: np.ndarray) -> np.ndarray:
     """Bit fields are read from int32 words, which every GPU can shift. One spare word ends them."""
     return np.pad(stored, (0, -stored.size % 4 + 4)).view(np.uint32)
-
-
-def _set_bits(word: Expr) -> Expr:
-    return Expr(math.ctpop(word.value), word.dtype, word.lanes)
 
 
 def _block_of(position: Sequence[Index], block: Sequence[int]) -> list[Index]:
@@ -118,9 +113,9 @@ class _Readers:
             offset = index(ravel(position, static_shape(op.output)))
             own, shift = offset // 32, (offset % 32).astype(np.uint32)
             word, first = words[own,], own // span * span
-            place = counts[own // span,] + _set_bits(word << 1 << 31 - shift)
+            place = counts[own // span,] + set_bits(word << 1 << 31 - shift)
             for step in range(span - 1):
-                earlier = _set_bits(words[minimum(first + step, own),])
+                earlier = set_bits(words[minimum(first + step, own),])
                 place = place + select(first + step < own, earlier, 0)
             return select((word >> shift & 1).equals(0), 0, values([minimum(place, count - 1).astype(INDEX)]))
 
