@@ -1,7 +1,6 @@
 """`bench`: how fast a model is on this machine, and what it takes to load, beside its float original."""
 
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -9,14 +8,13 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from pyqpipe.compiled import Compiled
 from pyqpipe.compiler import compile, target_for
-from pyqpipe.loading import Source, load
+from pyqpipe.loading import Source, load_or_open
 from pyqpipe.profiling import NodeTime, profile
 from pyqpipe.samples import read_samples
 from pyqpipe.session import Session
@@ -136,12 +134,6 @@ def _footprint(compiled: Compiled, inputs: Mapping[str, np.ndarray], threads: in
     return seconds, size
 
 
-def _opened(model: Source | Compiled) -> Any:
-    if isinstance(model, str | os.PathLike) and Path(model).suffix.lower() == ".vmfb":
-        return Compiled(model)
-    return model if isinstance(model, Compiled) else load(model)
-
-
 def bench(
     model: Source | Compiled,
     reference: Source | Compiled | None = None,
@@ -158,7 +150,8 @@ def bench(
     """
     if not 0 < seconds < 86400:
         raise Error(f"The time to measure must be a positive number of seconds, not {seconds}.")
-    given = {name: _opened(each) for name, each in (("model", model), ("float", reference)) if each is not None}
+    sources = {"model": model, "float": reference}
+    given: dict[str, Any] = {name: load_or_open(each) for name, each in sources.items() if each is not None}
     subject, notices = given["model"], []
     if by_node and isinstance(subject, Compiled):
         raise Error("A .vmfb does not know its nodes' names. Profile the .mlir or .onnx file that it came from.")

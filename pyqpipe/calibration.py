@@ -116,6 +116,10 @@ def is_statistics(source: Any) -> bool:
     return isinstance(source, Calibration) or _is_statistics_file(source)
 
 
+def has_samples(calibration: Any) -> bool:
+    return calibration is not None and not is_statistics(calibration)
+
+
 def calibrate(model: Source, samples: Any, *, executor: Executor | None = None) -> Calibration:
     """`samples` is an iterable of input dicts, arrays or tuples, or a path: an .npz, an .npy or a folder of them.
 

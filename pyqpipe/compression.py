@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from pyqpipe.analysis import health
-from pyqpipe.calibration import calibration_for, is_statistics
+from pyqpipe.calibration import calibration_for, has_samples
 from pyqpipe.executors import check_executor, in_order
 from pyqpipe.files import StrPath
 from pyqpipe.loading import Source, load
@@ -53,7 +53,7 @@ def compress(
     with ir_context():
         program = model.program.copy()
     nodes = prepare(program, recipe)
-    check = check and not plan_only and calibration is not None and not is_statistics(calibration)
+    check = check and not plan_only and has_samples(calibration)
     calibration, trial = health.set_aside(calibration)
     calibration = checked_calibration(recipe, nodes, calibration)
     wishes, statistics = {recipe.activations_for(node) for node in nodes}, None

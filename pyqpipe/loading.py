@@ -8,6 +8,7 @@ from typing import Any
 import onnx
 
 from pyqpipe import mlir_files, torch_input
+from pyqpipe.compiled import Compiled
 from pyqpipe.files import StrPath
 from pyqpipe.model import Model
 from pyqpipe.onnx_import import import_model
@@ -57,3 +58,10 @@ def load(
             f"Shapes are fixed when the ONNX file is read, and this model has {inputs}. Start from the ONNX file."
         )
     return model
+
+
+def load_or_open(source: Source | Compiled) -> Model | Compiled:
+    """Like `load`, for the callers that also take a compiled model or its `.vmfb` file."""
+    if isinstance(source, str | os.PathLike) and Path(source).suffix.lower() == ".vmfb":
+        return Compiled(source)
+    return source if isinstance(source, Compiled) else load(source)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from pyqpipe import header
-from pyqpipe.calibration import is_statistics
+from pyqpipe.calibration import has_samples
 from pyqpipe.probe import Probe
 from pyqpipe.progress import track
 from pyqpipe.recipe import Recipe
@@ -42,10 +42,6 @@ def _is_on(program: Program, recipe: Recipe) -> bool:
     return recipe.weights.is_on or any(recipe.weights_for(node).is_on for node in plannable_nodes(program))
 
 
-def _has_samples(calibration: Any) -> bool:
-    return calibration is not None and not is_statistics(calibration)
-
-
 @ir_context()
 def prepare(program: Program, recipe: Recipe) -> list[Node]:
     """Ties weights, and refuses a recipe that does not fit the model. Returns the nodes that it can change."""
@@ -67,7 +63,7 @@ def reads_samples(recipe: Recipe, nodes: list[Node]) -> bool:
 def checked_calibration(recipe: Recipe, nodes: list[Node], calibration: Any) -> Any:
     """Refuses GPTQ without samples. An iterator that several steps read is kept as a list."""
     wishes = [wish for node in nodes if node.weight and (wish := recipe.weights_for(node)).wants_samples]
-    if any(wish.rounding == "gptq" for wish in wishes) and not _has_samples(calibration):
+    if any(wish.rounding == "gptq" for wish in wishes) and not has_samples(calibration):
         given = "" if calibration is None else ", which saved statistics do not hold"
         raise Error(f'rounding = "gptq" needs sample inputs{given}. Give about 100 with --calibration.')
     static = any(recipe.activations_for(node).needs_statistics for node in nodes)
@@ -87,7 +83,7 @@ def guide_weights(program: Program, recipe: Recipe, calibration: Any = None, map
     planned = (op for op in float_weights(program) if WeightPlan.of(op))
     if not (guided := [op for op in planned if options_for(weight_uses(op.output), recipe).wants_samples]):
         return
-    if _has_samples(calibration):
+    if has_samples(calibration):
         round_with_samples(program, guided, calibration, mapper)
     elif any(options_for(weight_uses(op.output), recipe).rounding == "auto" for op in guided):
         given = "no samples were given" if calibration is None else "saved statistics hold no samples"
@@ -116,7 +112,7 @@ def _mark_overflows(program: Program, source: Any) -> None:
 def finish(program: Program, recipe: Recipe, calibration: Any = None, *, fake: bool = False) -> Program:
     """What comes after the rewrite stage."""
     if recipe.uses_float16:
-        if _has_samples(calibration):
+        if has_samples(calibration):
             _mark_overflows(program, calibration)
         else:
             program.notices.append("without samples, only constants were checked for overflow of float16")

@@ -12,7 +12,7 @@ from pyqpipe.analysis.findings import Analysis, Layer
 from pyqpipe.analysis.histograms import histograms
 from pyqpipe.analysis.simulations import Simulation
 from pyqpipe.analysis.sites import Site, find_sites
-from pyqpipe.calibration import is_statistics
+from pyqpipe.calibration import has_samples
 from pyqpipe.compression import compress
 from pyqpipe.files import StrPath
 from pyqpipe.loading import Source, load
@@ -96,7 +96,7 @@ def analyze(
     """
     if samples is not None and not (isinstance(samples, numbers.Integral) and samples > 0):
         raise Error(f"The number of samples must be at least 1, not {samples!r}. Leave it out for the default.")
-    if data is None and (calibration is None or is_statistics(calibration)):
+    if data is None and not has_samples(calibration):
         raise Error("Measuring errors needs sample inputs, and statistics hold none. Give some with --data.")
     model = load(model)
     if data is None:

@@ -17,7 +17,7 @@ from pyqpipe.analysis.simulations import Simulation
 from pyqpipe.analysis.sites import find_sites
 from pyqpipe.analysis.survey import survey
 from pyqpipe.analysis.trials import Builder
-from pyqpipe.calibration import is_statistics
+from pyqpipe.calibration import has_samples
 from pyqpipe.compression import compress
 from pyqpipe.files import StrPath
 from pyqpipe.loading import Source, load
@@ -213,7 +213,7 @@ def search(
     with ir_context():
         whole = read(model.program.module, header.SOURCE_BYTES, 0)
     goal = Goal(target_snr, None if target_size is None else parse_size(target_size, whole), metric, max_loss)
-    if calibration is None or is_statistics(calibration):
+    if not has_samples(calibration):
         raise Error("A search tries the model on sample inputs. Give about 100 with --calibration, and no statistics.")
     calibration = list(calibration) if isinstance(calibration, Iterator) else calibration
     parts = divide(model.signature.inputs, calibration, data, labels)

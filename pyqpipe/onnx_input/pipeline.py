@@ -37,7 +37,7 @@ def read_model(
     """Read and clean a model. `shapes` fixes the dimensions of inputs, by name. A proto is left as it was."""
     label = "The ONNX model" if isinstance(source, onnx.ModelProto) else os.fspath(source)
     try:
-        with _quiet_libraries():
+        with _quiet_onnx_ir():
             model, digest, size = read_source(source)
             notices = _clean(model, shapes or {})
     except Error as error:
@@ -72,14 +72,12 @@ def _clean(model: ir.Model, shapes: Mapping[str, Sequence[int]]) -> list[str]:
 
 
 @contextlib.contextmanager
-def _quiet_libraries() -> Iterator[None]:
-    """What these libraries warn of is either mended or raised as an `Error` here."""
-    loggers = [logging.getLogger(name) for name in ("onnx_ir", "onnxscript")]
-    levels = [logger.level for logger in loggers]
-    for logger in loggers:
-        logger.setLevel(logging.CRITICAL)
+def _quiet_onnx_ir() -> Iterator[None]:
+    """What it warns of is either mended or raised as an `Error` here."""
+    logger = logging.getLogger("onnx_ir")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
     try:
         yield
     finally:
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.setLevel(level)
+        logger.setLevel(level)

@@ -1,9 +1,7 @@
 """`validate`: runs the compiled model, its simulation and the float model on the same samples."""
 
 import itertools
-import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +10,7 @@ from pyqpipe import ptx
 from pyqpipe.compiled import Compiled
 from pyqpipe.compiler import compile, target_for
 from pyqpipe.files import StrPath
-from pyqpipe.loading import Source, load
+from pyqpipe.loading import Source, load, load_or_open
 from pyqpipe.model import Model
 from pyqpipe.progress import track, waiting
 from pyqpipe.runners import Runner, place_of, start
@@ -202,8 +200,7 @@ def validate(
     """
     thresholds = Thresholds(min_snr, min_agreement, max_accuracy_loss)
     writer = None if bundle is None else Bundle(bundle)
-    is_vmfb = isinstance(model, str | os.PathLike) and Path(model).suffix.lower() == ".vmfb"
-    subject = Compiled(model) if is_vmfb else model if isinstance(model, Compiled) else load(model)  # type: ignore[arg-type]
+    subject = load_or_open(model)
     chosen = _choose(subject, [targets] if isinstance(targets, str) else list(targets or ()))
     reference = load(reference)
     _check_alike(subject.signature, reference.signature)
@@ -218,7 +215,5 @@ def validate(
         validation.notices.append(f"the labels that came with the samples are ignored: no {misfit}")
     if writer:
         writer.save(validation.files, validation.limits, min_snr)
-        validation.notices.append(
-            f"wrote {bundle}. Check it where the device is, with: python {Path(writer.path).name}"
-        )
+        validation.notices.append(f"wrote {bundle}. Check it where the device is, with: python {writer.path.name}")
     return validation.report(thresholds)
