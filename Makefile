@@ -19,7 +19,7 @@ test: .venv/dev.installed
 	$(BIN)/lint-imports
 	$(BIN)/pytest -n 2 --dist loadfile
 
-# Every model in every preset. `test` takes a part in which each model and each preset meets each target.
+# Every model in every preset. `test` takes a part in which each model meets both kinds of GPU.
 test-matrix: .venv/dev.installed
 	PYQPIPE_FULL_MATRIX=1 $(BIN)/pytest -n 2 tests/cross_target/test_matrix.py
 

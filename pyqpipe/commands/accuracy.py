@@ -24,7 +24,7 @@ ReportPath = Annotated[
 ]
 Data = Annotated[Path | None, typer.Option(help="Samples to measure on. By default, calibration samples.")]
 TargetSnr = Annotated[
-    float | None, typer.Option(metavar="DB", help="Raises the precision of the fewest layers that reach this SNR.")
+    float | None, typer.Option(metavar="DB", help="Finds the cheapest mix of precisions that reaches this SNR.")
 ]
 TargetSize = Annotated[
     str | None, typer.Option(metavar="20MB|25%", help="Finds the most exact mix of precisions that fits.")

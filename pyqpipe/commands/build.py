@@ -131,7 +131,7 @@ def compile(
         str | None, typer.Option(help=f"{RECIPE_HELP} Without it, the model is compiled as it is.")
     ] = None,
     calibration: CalibrationPath = None,
-    target: Annotated[str, typer.Option(help="cpu for this machine, or a variant such as cpu:x86-64-v3.")] = "cpu",
+    target: Annotated[str, typer.Option(help="cpu, vulkan, cuda, or a variant such as cpu:x86-64-v3.")] = "cpu",
     shape: Shapes = None,
     as_json: Json = False,
 ) -> None:

@@ -31,7 +31,7 @@ def calibrate(
     as_json: Json = False,
 ) -> None:
     """Run the float model on samples, and save statistics that serve any recipe."""
-    from pyqpipe.calibration import calibration_for  # the compiler loads only when a command needs it
+    from pyqpipe.calibration import calibration_for
 
     check_output(output, inputs_of(model, *calibration))
     loaded = pyqpipe.load(model, parse_shapes(shape))

@@ -15,7 +15,7 @@ def bench(
     reference: Annotated[Path | None, typer.Option(metavar="FLOAT_MODEL", help="Is timed beside it.")] = None,
     recipe: Annotated[str | None, typer.Option(help=f"Compresses MODEL, and times both. {RECIPE_HELP}")] = None,
     calibration: CalibrationPath = None,
-    data: Annotated[Path | None, typer.Option(help="Samples, of which the first is used. By default, made up.")] = None,
+    data: Annotated[Path | None, typer.Option(help="Samples. Their first batch is timed. By default, made up.")] = None,
     target: Annotated[str, typer.Option(help="cpu, vulkan or cuda.")] = "cpu",
     threads: Annotated[int | None, typer.Option(help="By default, one for each core.")] = None,
     seconds: Annotated[float, typer.Option(help="How long to measure.")] = 3.0,
