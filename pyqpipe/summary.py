@@ -16,7 +16,7 @@ from qpipe_passes.op_table import CONTRACTIONS
 from qpipe_passes.program import Program
 from qpipe_passes.weights.float16 import FLOAT32
 
-_HEADS = {"weight": "Not compressed", "node": "Not in integers", "float32": "Not in float16"}
+SKIP_HEADS = {"weight": "Not compressed", "node": "Not in integers", "float32": "Not in float16"}
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Summary:
         for skip in self.skips:
             names[skip.kind, skip.reason].append(skip.name)
         for (what, reason), group in names.items():
-            lines.append(f"{_HEADS[what]}, because {reason}:")
+            lines.append(f"{SKIP_HEADS[what]}, because {reason}:")
             indents: Any = {"initial_indent": "  ", "subsequent_indent": "  "}
             lines += textwrap.wrap(", ".join(group), 110, break_long_words=False, break_on_hyphens=False, **indents)
         return "\n".join([*lines, *(f"Notice: {notice}" for notice in self.notices)])

@@ -67,7 +67,7 @@ def checked_calibration(recipe: Recipe, nodes: list[Node], calibration: Any) -> 
         given = "" if calibration is None else ", which saved statistics do not hold"
         raise Error(f'rounding = "gptq" needs sample inputs{given}. Give about 100 with --calibration.')
     static = any(recipe.activations_for(node).needs_statistics for node in nodes)
-    is_shared = wishes and (static or recipe.uses_float16)
+    is_shared = bool(wishes) + static + recipe.uses_float16 > 1
     return list(calibration) if is_shared and isinstance(calibration, Iterator) else calibration
 
 

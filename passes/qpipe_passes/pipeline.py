@@ -28,11 +28,7 @@ STAGES: dict[str, tuple[Pass, ...]] = {
     "fuse": fuse.STAGE,
     "layout": (CancelTransposes(),),
 }
-PASSES = {
-    step.name: type(step)
-    for stage in (*STAGES.values(), weights.ON_REQUEST, rewrite.ON_REQUEST, (Lower(),))
-    for step in stage
-}
+PASSES = {step.name: type(step) for stage in (*STAGES.values(), weights.ON_REQUEST, (Lower(),)) for step in stage}
 
 _ENTRY = re.compile(r"\s*([\w-]+)\s*(?:\{([^{}]*)\})?\s*(?:,|$)")
 

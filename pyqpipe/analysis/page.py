@@ -7,6 +7,7 @@ from html import escape
 from importlib import resources
 
 from pyqpipe.analysis.findings import EXACT, Analysis, Histogram, Layer, decibels
+from pyqpipe.summary import SKIP_HEADS
 
 _WIDTH, _HEIGHT, _LEFT, _BOTTOM = 460, 170, 44, 24
 
@@ -161,8 +162,7 @@ def _skips(analysis: Analysis) -> Iterator[str]:
     for skip in analysis.summary.skips:
         names[skip.kind, skip.reason].append(f"<code>{escape(skip.name)}</code>")
     for (kind, reason), group in names.items():
-        what = "Not compressed" if kind == "weight" else "Not in integers"
-        yield f"<p>{what}, because {escape(reason)}:<br>{', '.join(group)}</p>"
+        yield f"<p>{SKIP_HEADS[kind]}, because {escape(reason)}:<br>{', '.join(group)}</p>"
     if not names:
         yield "<p>Nothing was skipped.</p>"
 

@@ -9,9 +9,13 @@ from typing import Any
 
 from torch_mlir import ir
 
+from qpipe_dialect import ops
+from qpipe_dialect.attributes import read
 from qpipe_dialect.tensors import shape_of
-from qpipe_passes.graph import kind, onnx_attribute
+from qpipe_passes.graph import kind, node_name, onnx_attribute
+from qpipe_passes.lower import iree_ops
 from qpipe_passes.lower.contraction import check_sizes
+from qpipe_passes.lower.expr import Expr, index
 from qpipe_passes.lower.tensor import Tensor
 
 _BROADCASTING = {
@@ -40,7 +44,24 @@ def _tied_sizes(op: Any) -> Iterator[list[Place]]:
             yield [(value, axis) for value in values]
 
 
+def _check_mask(op: Any) -> None:
+    """The kernels clamp their reads of it, so this can wait for the block's end, where it holds no launch up."""
+    query, key = (
+        (batch, second, first) if tokens_first else (batch, first, second)
+        for (batch, first, second, _), tokens_first in zip(
+            (Tensor.of(op.query).shape, Tensor.of(op.key).shape), read(op, "tokens_first"), strict=False
+        )
+    )
+    for size, wanted in zip(Tensor.of(op.mask).shape, (*query, key[2]), strict=True):
+        if isinstance(size, Expr) or (size != 1 and isinstance(wanted, Expr)):
+            fits = index(size).equals(wanted) | index(size).equals(1)
+            with ir.InsertionPoint.at_block_terminator(op.operation.block):
+                iree_ops.check(fits, f"the mask of {node_name(op)} differs in size from its scores")
+
+
 def check_operands(op: Any) -> None:
+    if isinstance(op, ops.Attention) and op.mask is not None:
+        _check_mask(op)
     for places in _tied_sizes(op):
         if len(places) > 1 and any(shape_of(value)[axis] is None for value, axis in places):
             first, *others = (Tensor.of(value).shape[axis] for value, axis in places)

@@ -1,4 +1,4 @@
-"""The passes that round activations, in their order, and those that run only when asked for."""
+"""The passes that round activations, in their order."""
 
 from qpipe_passes.base import Pass
 from qpipe_passes.rewrite.correct_biases import CorrectBiases
@@ -10,4 +10,3 @@ STAGE: tuple[Pass, ...] = (
     RemoveRedundantPairs(),
     CorrectBiases(),
 )
-ON_REQUEST: tuple[Pass, ...] = ()

@@ -5,6 +5,11 @@ import onnx
 import pytest
 
 import pyqpipe
+from programs import Cases
+from qpipe_dialect import ops
+from qpipe_dialect.attributes import to_attribute
+from qpipe_dialect.context import ir_context
+from qpipe_dialect.records import Step
 
 MODEL = """<ir_version: 10, opset_import: ["": 20]>
 sizes (float[a, 3] x, float[b, 3] y, float[2, c] z, float[d, 2] w)
@@ -37,3 +42,15 @@ def test_sizes_that_agree_run(session):
 def test_sizes_that_differ_name_the_node(session, sizes, node):
     with pytest.raises(pyqpipe.Error, match=f"operands of {node} differ in size"):
         session.run(inputs(**sizes))
+
+
+@pytest.mark.parametrize("isa", ["avx2", "portable"])
+def test_attention_refuses_a_mask_of_another_length(isa):
+    with ir_context(), Cases() as cases:
+        x, mask = cases.input((1, 2, 5, 4), dynamic=(2,)), cases.input((1, 1, 1, 5), dynamic=(3,))
+        attributes, steps = map(to_attribute, (0.5, [False] * 4)), to_attribute([Step("relu")])
+        cases.add("y", ops.Attention(x, x, x, mask, *attributes, x.type, epilogue=steps).output)
+    session = pyqpipe.Session(cases.compile(isa), 1)
+    np.testing.assert_allclose(session.run(cases.inputs)["y"], cases.expected()["y"], atol=1e-5)
+    with pytest.raises(pyqpipe.Error, match=r"differs? in size"):
+        session.run(cases.inputs | {"input1": cases.inputs["input1"][..., :3]})

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from torch_mlir import ir
 
+from qpipe_dialect import ops
 from qpipe_dialect.attributes import read
 from qpipe_dialect.tensors import shape_of, tensor_type
 from qpipe_passes.graph import literal, onnx_op, quantize, transpose
@@ -29,4 +30,6 @@ def expand_attention(op: Any) -> list[ir.Value]:
     weights = onnx_op("Softmax", [scores], kind, axis=-1)
     result = onnx_op("MatMul", [weights, value], tensor_type((*rows, shape_of(value)[3]), np.float32))
     result = transpose(result, result_order)
-    return [quantize(result, step.quantization) for step in read(op, "epilogue")] or [result]
+    if not read(op, "epilogue"):
+        return [result]
+    return [ops.Elementwise(result, [], None, op.output.type, epilogue=op.attributes["epilogue"]).output]
