@@ -69,3 +69,8 @@ def is_float32(value: ir.Value) -> bool:
 
 def is_float16(value: ir.Value) -> bool:
     return is_tensor(value) and dtype_of(value) == np.float16
+
+
+def heads_first(shape: Sequence[Any], tokens_first: bool) -> tuple[Any, ...]:
+    """An attention tensor's sizes as [batch, head, token, feature]. The same swap leads back."""
+    return (shape[0], shape[2], shape[1], shape[3]) if tokens_first else tuple(shape)

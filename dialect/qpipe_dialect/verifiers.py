@@ -9,7 +9,7 @@ from torch_mlir import ir
 from qpipe_dialect.attributes import read
 from qpipe_dialect.records import BINARY_STEPS, RESIDUAL_STEPS, STEP_NUMBERS, Step, Window
 from qpipe_dialect.rules import need, need_quantization, need_shape, need_type, whole_numbers
-from qpipe_dialect.tensors import Shape, dtype_of, shape_of, static_shape
+from qpipe_dialect.tensors import Shape, dtype_of, heads_first, shape_of, static_shape
 from qpipe_dialect.weight_ops import integer_form
 
 MAX_INTEGER_DEPTH = (2**31 - 1) // (255 * 255)  # the longest sum of 8-bit products that int32 always holds
@@ -173,13 +173,10 @@ def attention(op: Any) -> None:
     need(len(tokens_first) == 4, "tokens_first needs an entry for the query, the key, the value and the result")
     need(all(len(shape_of(value)) == 4 and shape_of(value)[3] for value in tensors), "four axes, the last one fixed")
 
-    def arranged(shape: Shape, index: int) -> Shape:
-        return (shape[0], shape[2], shape[1], shape[3]) if tokens_first[index] else shape
-
-    batch, heads, queries, features = arranged(shape_of(op.query), 0)
-    *_, keys, width = arranged(shape_of(op.value), 2)
+    batch, heads, queries, features = heads_first(shape_of(op.query), tokens_first[0])
+    *_, keys, width = heads_first(shape_of(op.value), tokens_first[2])
     for index, sizes in enumerate(((queries, features), (keys, features), (keys, width), (queries, width))):
-        need_shape(tensors[index], arranged((batch, heads, *sizes), index), f"tensor {index}")
+        need_shape(tensors[index], heads_first((batch, heads, *sizes), tokens_first[index]), f"tensor {index}")
     for value in op.operands:
         need_type(value, None, "each operand")
     if op.mask is not None:

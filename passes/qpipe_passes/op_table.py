@@ -7,6 +7,8 @@ from torch_mlir import ir
 from qpipe_dialect.tensors import shape_of
 from qpipe_passes.graph import kind, onnx_attribute, operand, producer
 
+MASK_VALUE = 1e30  # anything larger stands for infinity
+
 CONTRACTIONS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
 
 AVERAGES = {"AveragePool", "GlobalAveragePool", "ReduceMean"}

@@ -128,6 +128,11 @@ class IntegerWeights:
         codes = weight - shifts[..., None] if shifts.any() else weight
         return IntegerWeights(codes.astype(np.int8, copy=False), shifts, scales)
 
+    @property
+    def whole(self) -> np.ndarray:
+        """The codes with their shifts, in 16 bits if they need them."""
+        return (self.codes + self.shifts[..., None]).astype(np.int16 if self.shifts.any() else np.int8)
+
     def scaling(self, lowering: Lowering, contraction: Contraction) -> Epilogue:
         """From exact sums to the op's result."""
         steps = (TO_FLOAT, *[MUL_ROW_SCALES] * bool(contraction.run_time), Step("mul"), *contraction.steps)

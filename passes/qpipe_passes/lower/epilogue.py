@@ -7,13 +7,19 @@ import numpy as np
 
 from qpipe_dialect.records import BINARY_STEPS, MIN_SCALE, Quantization, Step
 from qpipe_passes.lower import functions
-from qpipe_passes.lower.expr import Expr, Operand, intrinsic, maximum, minimum, select
+from qpipe_passes.lower.expr import Expr, Operand, intrinsic, maximum, minimum, product, select
 
 # Lowering puts these before an integer op's own steps.
 ADD_ROW_SUMS = Step("add_row_sums")  # adds an extra operand times the sum of the row's codes
 ADD_ROW_ZERO_POINTS = Step("add_row_zero_points")  # adds an extra operand times the row's run-time zero point
 TO_FLOAT = Step("to_float")
 MUL_ROW_SCALES = Step("mul_row_scales")
+
+
+def row_parameters(run_time: Sequence[Any], result: Any, row: Expr) -> dict[Step, Expr]:
+    """One row's run-time zero point and scale, if there are any, from a kernel's buffers."""
+    steps = zip((ADD_ROW_ZERO_POINTS, MUL_ROW_SCALES), run_time, strict=False)
+    return {step: each[row // product(result.shape[len(each.shape) : -1])] for step, each in steps}
 
 
 def _product(x: Expr, factor: Operand) -> Expr:

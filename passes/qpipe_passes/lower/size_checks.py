@@ -11,7 +11,7 @@ from torch_mlir import ir
 
 from qpipe_dialect import ops
 from qpipe_dialect.attributes import read
-from qpipe_dialect.tensors import shape_of
+from qpipe_dialect.tensors import heads_first, shape_of
 from qpipe_passes.graph import kind, node_name, onnx_attribute
 from qpipe_passes.lower import iree_ops
 from qpipe_passes.lower.contraction import check_sizes
@@ -46,13 +46,8 @@ def _tied_sizes(op: Any) -> Iterator[list[Place]]:
 
 def _check_mask(op: Any) -> None:
     """The kernels clamp their reads of it, so this can wait for the block's end, where it holds no launch up."""
-    query, key = (
-        (batch, second, first) if tokens_first else (batch, first, second)
-        for (batch, first, second, _), tokens_first in zip(
-            (Tensor.of(op.query).shape, Tensor.of(op.key).shape), read(op, "tokens_first"), strict=False
-        )
-    )
-    for size, wanted in zip(Tensor.of(op.mask).shape, (*query, key[2]), strict=True):
+    query, key = map(heads_first, (Tensor.of(op.query).shape, Tensor.of(op.key).shape), read(op, "tokens_first"))
+    for size, wanted in zip(Tensor.of(op.mask).shape, (*query[:3], key[2]), strict=True):
         if isinstance(size, Expr) or (size != 1 and isinstance(wanted, Expr)):
             fits = index(size).equals(wanted) | index(size).equals(1)
             with ir.InsertionPoint.at_block_terminator(op.operation.block):

@@ -16,7 +16,7 @@ from qpipe_dialect.weight_ops import integer_form
 from qpipe_passes.dynamic import separable_axes
 from qpipe_passes.graph import SKIP, is_constant, is_output, kind, name_of, producer, users
 from qpipe_passes.numerics.statistics import Statistics
-from qpipe_passes.op_table import CONTRACTIONS, moved_operands
+from qpipe_passes.op_table import CONTRACTIONS, MASK_VALUE, moved_operands
 from qpipe_passes.patterns import Chain, Contraction, is_product, why_not_batched, why_not_fused
 from qpipe_passes.plan.demand import Candidates, coded_operands, own_result
 from qpipe_passes.plan.nodes import node_of
@@ -25,8 +25,6 @@ from qpipe_passes.plan.records import COVERED_BY, DYNAMIC, GROUPS, OPERANDS, RES
 from qpipe_passes.plan.sharing import Share
 from qpipe_passes.program import Program
 from qpipe_passes.weights.encoding import WeightPlan
-
-_MASK_VALUE = 1e30  # anything larger stands for infinity
 
 
 def _why_not_rounded(contraction: Contraction, choices: Choices) -> str | None:
@@ -67,7 +65,7 @@ def why_no_range(statistics: Mapping[str, Statistics], *values: ir.Value) -> str
     for name in (str(name_of(value)) for value in values):
         if (seen := statistics.get(name)) is None:
             return f"the statistics have no range for {name!r}"
-        if not seen.finite or max(-seen.low, seen.high) > _MASK_VALUE:
+        if not seen.finite or max(-seen.low, seen.high) > MASK_VALUE:
             return f"calibration found NaN, infinity or a mask in {name!r}"
     return None
 

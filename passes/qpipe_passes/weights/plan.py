@@ -14,7 +14,7 @@ from qpipe_dialect.tensors import dtype_of, static_shape
 from qpipe_dialect.weight_ops import Cast, SparseToDense
 from qpipe_passes.graph import SKIP, kind, node_name
 from qpipe_passes.numerics.palettes import palettize_with, unique_bits
-from qpipe_passes.op_table import Axes
+from qpipe_passes.op_table import MASK_VALUE, Axes
 from qpipe_passes.plan.options import Choices
 from qpipe_passes.program import Program
 from qpipe_passes.weights.compress import substitute
@@ -23,7 +23,6 @@ from qpipe_passes.weights.encoding import WeightPlan
 from qpipe_passes.weights.options import AFFINE_BLOCK, MIN_SIZE, PruneOptions, WeightOptions
 from qpipe_passes.weights.uses import Use, float_weights, readers, weight_uses
 
-_MASK_VALUE = 1e30  # anything larger stands for infinity
 _WOULD_GROW = "its encoding would be no smaller"
 
 
@@ -82,7 +81,7 @@ def _fit(plan: WeightPlan, weight: np.ndarray) -> WeightPlan | str:
     largest = np.maximum(-weight.min(), weight.max())
     if not np.isfinite(largest):
         return "it holds NaN or infinity"
-    if largest > _MASK_VALUE:
+    if largest > MASK_VALUE:
         return "it holds values that stand for infinity, as a mask does"
     if plan.method == "float16" and (largest > np.finfo(np.float16).max or 0 < largest < np.finfo(np.float16).tiny):
         return "its values would overflow float16" if largest > 1 else "its values would underflow float16"

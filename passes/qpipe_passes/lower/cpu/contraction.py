@@ -102,17 +102,15 @@ class ContractionKernel(Kernel):
         if self.in_place and self.loader.pads:
             self.loader.write(spare.view(source.dtype), self.loader.channels, None, self.zero_point)
 
-        def parameters_of(row: Expr) -> dict[Step, Expr]:
-            steps = zip((epilogue.ADD_ROW_ZERO_POINTS, epilogue.MUL_ROW_SCALES), run_time, strict=False)
-            return {step: each[row // product(result.shape[len(each.shape) : -1])] for step, each in steps}
-
         def load(row: Expr, group: Expr, target: Buffer) -> None:
             if self.in_place:
                 self.loader.point(source, result, row, group, target, spare)
                 return
             padding: Index = self.zero_point
             if run_time:
-                padding = as_type(parameters_of(row)[epilogue.ADD_ROW_ZERO_POINTS], target.dtype)
+                padding = as_type(
+                    epilogue.row_parameters(run_time, result, row)[epilogue.ADD_ROW_ZERO_POINTS], target.dtype
+                )
             self.loader.copy(source, result, row, group, target, self.panels.steps * self.panels.dot.depth, padding)
             self.panels.arrange(target)
             if epilogue.ADD_ROW_SUMS in self.steps:
@@ -129,7 +127,7 @@ class ContractionKernel(Kernel):
 
             def finish(lanes: int) -> None:
                 with for_(0, count) as row:
-                    of_row = parameters_of(top + first + row)
+                    of_row = epilogue.row_parameters(run_time, result, top + first + row)
                     if epilogue.ADD_ROW_SUMS in self.steps:
                         of_row[epilogue.ADD_ROW_SUMS] = self._row(scratch, first + row).view(np.int32)[
                             self.panels.row_words

@@ -12,7 +12,7 @@ from qpipe_passes.lower.cpu.kernel import Kernel, share
 from qpipe_passes.lower.cpu.loader import Loader
 from qpipe_passes.lower.cpu.memory import CACHE_LINE, Buffer
 from qpipe_passes.lower.cpu.results import store_results
-from qpipe_passes.lower.epilogue import ADD_ROW_ZERO_POINTS, MUL_ROW_SCALES
+from qpipe_passes.lower.epilogue import ADD_ROW_ZERO_POINTS, MUL_ROW_SCALES, row_parameters
 from qpipe_passes.lower.expr import Expr, Index, ceil_div, constant, minimum, product, round_up
 
 _VECTORS = 4
@@ -105,8 +105,7 @@ class DepthwiseKernel(Kernel):
         table, padding = scratch.view(np.int64), (scratch + self._table_bytes).view(source.dtype)
         self.loader.write(padding, channels, None, self.zero_point)
         with for_(*share(product(result.shape[:-1]))) as row:
-            parameters = (each[row // product(result.shape[len(each.shape) : -1])] for each in run_time)
-            of_row = dict(zip((ADD_ROW_ZERO_POINTS, MUL_ROW_SCALES), parameters, strict=False))
+            of_row = row_parameters(run_time, result, row)
             if run_time and self.loader.pads:
                 self.loader.write(padding, channels, None, of_row[ADD_ROW_ZERO_POINTS])
             self.loader.point(source, result, row, 0, table, padding)

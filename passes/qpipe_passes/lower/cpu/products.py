@@ -88,12 +88,9 @@ def _depthwise(lowering: Lowering, isa: Isa, contraction: Contraction, window: W
     if contraction.op.is_integer:
         integers, dot = IntegerWeights.of(lowering, contraction), isa.exact_dot
         if integers.shifts.any():
-            whole = (integers.codes + integers.shifts[..., None]).astype(np.int16)
-            integers, dot = IntegerWeights(whole, np.zeros_like(integers.shifts), integers.scales), WIDE
-        weights, (steps, extras) = (
-            integers.codes,
-            integers.epilogue(lowering, contraction, contraction.zero_point(dot.row_type)),
-        )
+            integers, dot = IntegerWeights(integers.whole, np.zeros_like(integers.shifts), integers.scales), WIDE
+        weights = integers.codes
+        steps, extras = integers.epilogue(lowering, contraction, contraction.zero_point(dot.row_type))
     else:
         weights = contraction.arrange(lowering.program.array(contraction.op.weight))
     if not matrices.is_stored_plainly(contraction):

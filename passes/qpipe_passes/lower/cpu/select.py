@@ -7,7 +7,7 @@ import numpy as np
 
 from qpipe_dialect import ops
 from qpipe_dialect.attributes import read
-from qpipe_dialect.tensors import dtype_of, shape_of
+from qpipe_dialect.tensors import dtype_of, heads_first, shape_of
 from qpipe_passes.graph import kind
 from qpipe_passes.lower.contraction import check_sizes, windowed_shape
 from qpipe_passes.lower.cpu import products
@@ -68,15 +68,12 @@ def lower_attention(lowering: Lowering, isa: Isa, op: Any) -> list[Tensor]:
     tokens_first, width = read(op, "tokens_first"), panel_width(isa)
     inputs = [Tensor.of(value) for value in (op.query, op.key, op.value)]
 
-    def arranged(shape: Any, which: int) -> Any:
-        return (shape[0], shape[2], shape[1], shape[3]) if tokens_first[which] else shape
-
-    query, key, value = (arranged(each.shape, which) for which, each in enumerate(inputs))
+    query, key, value = (heads_first(each.shape, tokens_first[which]) for which, each in enumerate(inputs))
     check_sizes(op, key[:2] + value[:3], query[:2] + key[:3])
     if op.mask is not None:
         inputs.append(_keys_first(Tensor.of(op.mask), query[2], width))
     kernel = AttentionKernel(isa, read(op, "scale"), tokens_first, read(op, "epilogue"))
-    outputs = [(arranged((*query[:3], value[3]), 3), dtype_of(op.output))]
+    outputs = [(heads_first((*query[:3], value[3]), tokens_first[3]), dtype_of(op.output))]
     scratch = kernel.scratch(key[2], query[3], value[3])
     return kernel.launch(lowering, inputs, outputs, work=8 * product(query) * key[2], scratch=scratch)
 

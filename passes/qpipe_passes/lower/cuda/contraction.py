@@ -29,11 +29,6 @@ _MOST_STAGES = 4
 _ROWS_AT_ONCE = 4  # in the epilogue, so that the waits for their residuals overlap
 
 
-def row_parameters(run_time: Sequence[Buffer], result: Buffer, row: Expr) -> dict[Step, Expr]:
-    steps = zip((epilogue.ADD_ROW_ZERO_POINTS, epilogue.MUL_ROW_SCALES), run_time, strict=False)
-    return {step: each[row // product(result.shape[len(each.shape) : -1])] for step, each in steps}
-
-
 def load_widened(buffer: Buffer, offset: Index, count: int) -> Registers:
     return [each.astype(np.float32) if each.dtype == np.float16 else each for each in buffer.load(offset, count)]
 
@@ -126,7 +121,7 @@ class _Thread:
         row = minimum(self.top + row, self.rows - 1)  # a short last tile repeats its last row
         padding = int32(self.kernel.zero_point) if self.kernel.zero_point else None
         if self.run_time:
-            padding = row_parameters(self.run_time[:1], self.result, row)[epilogue.ADD_ROW_ZERO_POINTS]
+            padding = epilogue.row_parameters(self.run_time[:1], self.result, row)[epilogue.ADD_ROW_ZERO_POINTS]
         return self.kernel.loader.patch(self.source, self.result, row, self.group, padding)
 
     def _band(self, band: Index) -> Expr:
@@ -275,7 +270,7 @@ class _Thread:
             for row in (minimum(row, self.rows - 1) for row in rows):
                 at = row * result.shape[-1] + channel
                 operands = [vectors.get(extra) or load_widened(extra, at, width) for extra in self.extras]
-                loaded.append((at, operands, row_parameters(self.run_time, result, row)))
+                loaded.append((at, operands, epilogue.row_parameters(self.run_time, result, row)))
             for place, row, (at, operands, of_row) in zip(places, rows, loaded, strict=True):
                 if self.sums_rows:
                     [of_row[epilogue.ADD_ROW_SUMS]] = self._total(place, tiling.columns, 1)

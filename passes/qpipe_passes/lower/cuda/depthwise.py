@@ -11,7 +11,7 @@ from qpipe_dialect.records import Step, Window
 from qpipe_passes.lower import epilogue
 from qpipe_passes.lower.control import branch, fold
 from qpipe_passes.lower.cuda.block import THREADS, Block, Buffer, Registers, int32
-from qpipe_passes.lower.cuda.contraction import load_widened, row_parameters
+from qpipe_passes.lower.cuda.contraction import load_widened
 from qpipe_passes.lower.cuda.kernel import Kernel
 from qpipe_passes.lower.cuda.loader import Loader
 from qpipe_passes.lower.expr import Expr, Index, ceil_div, constant, fma, product
@@ -41,7 +41,7 @@ class DepthwiseKernel(Kernel):
         source, weights, *rest = inputs
         run_time, extras = (rest[:2], rest[2:]) if epilogue.MUL_ROW_SCALES in self.steps else ([], rest)
         taps, row, channel = math.prod(self.window.sizes), at // self.channels, at % self.channels
-        of_row, loader = row_parameters(run_time, result, row), Loader(self.window, 1, taps * self.channels)
+        of_row, loader = epilogue.row_parameters(run_time, result, row), Loader(self.window, 1, taps * self.channels)
         zero_point = int32(of_row.pop(epilogue.ADD_ROW_ZERO_POINTS, self.zero_point))
         patch, is_float = loader.patch(source, result, row, int32(0), zero_point), source.dtype.kind == "f"
         unroll = self.window.sizes[-1] if self.window.sizes[-1] <= _MOST_UNROLLED else 1

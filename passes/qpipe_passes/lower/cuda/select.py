@@ -10,7 +10,7 @@ import numpy as np
 from qpipe_dialect import ops
 from qpipe_dialect.attributes import read
 from qpipe_dialect.records import Step, Window
-from qpipe_dialect.tensors import dtype_of, shape_of
+from qpipe_dialect.tensors import dtype_of, heads_first, shape_of
 from qpipe_dialect.weight_ops import Cast
 from qpipe_passes import graph
 from qpipe_passes.graph import kind, producer, users
@@ -64,7 +64,7 @@ def _depthwise(lowering: Lowering, isa: Architecture, contraction: Contraction, 
     steps, extras = contraction.steps, contraction.extras
     if contraction.op.is_integer:
         integers = IntegerWeights.of(lowering, contraction)
-        weights = (integers.codes + integers.shifts[..., None]).astype(np.int16 if integers.shifts.any() else np.int8)
+        weights = integers.whole
         steps, extras = integers.scaling(lowering, contraction)
     else:  # compressed or not, these weights are too few to be worth decoding on each call
         weights = contraction.arrange(lowering.program.array(contraction.op.weight))
@@ -137,13 +137,12 @@ def lower_attention(lowering: Lowering, isa: Architecture, op: Any) -> list[Tens
     inputs, tokens_first, mma = [Tensor.of(value) for value in op.operands], read(op, "tokens_first"), isa.mma(_FLOAT32)
     assert mma, "why_portable rules this out"
 
-    def arranged(shape: Any, which: int) -> Any:
-        return (shape[0], shape[2], shape[1], shape[3]) if tokens_first[which] else shape
-
-    query, key, value = (arranged(each.shape, which) for which, each in enumerate(inputs[:3]))
+    query, key, value = (heads_first(each.shape, tokens_first[which]) for which, each in enumerate(inputs[:3]))
     check_sizes(op, key[:2] + value[:3], query[:2] + key[:3])
     kernel = attention.AttentionKernel(isa, mma, read(op, "scale"), tokens_first, read(op, "epilogue"))
-    return kernel.launch(lowering, inputs, [Layout.of_result(op.output, arranged((*query[:3], value[3]), 3))])
+    return kernel.launch(
+        lowering, inputs, [Layout.of_result(op.output, heads_first((*query[:3], value[3]), tokens_first[3]))]
+    )
 
 
 _KERNELS: dict[type, Callable[[Lowering, Architecture, Any], list[Tensor]]] = {
