@@ -1,0 +1,30 @@
+module attributes {qpipe.format = 1 : i64, qpipe.signature = "{\22inputs\22: [{\22name\22: \22image\22, \22dtype\22: \22float32\22, \22shape\22: [\22batch\22, 3, 6, 6], \22bounds\22: null}, {\22name\22: \22ids\22, \22dtype\22: \22int64\22, \22shape\22: [\22batch\22], \22bounds\22: null}], \22outputs\22: [{\22name\22: \22y\22, \22dtype\22: \22float32\22, \22shape\22: [\22batch\22, 32], \22bounds\22: null}]}", qpipe.source = "69ffe2ef03d5a017ae5a7c3cc36ac912f1a728d2ece74ec5bce2176bf9b66481", qpipe.source_bytes = 7785 : i64, qpipe.weights = "weights 1 cfbb19fdf4b8ea4549e721619eb49e128a6c675ef976815f034484906262de7d"} {
+  func.func @main(%arg0: !torch.vtensor<[?,3,6,6],f32> loc("image"), %arg1: !torch.vtensor<[?],si64> loc("ids")) -> !torch.vtensor<[?,32],f32> attributes {torch.onnx_meta.opset_version = 20 : si64} {
+    %0 = "qpipe.weight"() {bits = 4 : i64, key = "c0.indices"} : () -> !torch.vtensor<[8,3,3,3],ui8> loc("c0")
+    %1 = "qpipe.weight"() {key = "c0.table"} : () -> !torch.vtensor<[1,1,1,1,16,1],f16> loc("c0")
+    %2 = "qpipe.constexpr_lut_to_dense"(%0, %1) {block = [0, 0, 0, 0], vector_axis = 0 : i64} : (!torch.vtensor<[8,3,3,3],ui8>, !torch.vtensor<[1,1,1,1,16,1],f16>) -> !torch.vtensor<[8,3,3,3],f32> loc("c0")
+    %3 = "qpipe.weight"() {key = "c0.scale"} : () -> !torch.vtensor<[8,1,1,1],f32> loc("c0")
+    %4 = "qpipe.constexpr_affine_dequantize"(%2, %3) {block = [1, 0, 0, 0], operandSegmentSizes = array<i32: 1, 1, 0, 0>, qpipe.names = ["c0"], qpipe.noise = 0.00438343966 : f32} : (!torch.vtensor<[8,3,3,3],f32>, !torch.vtensor<[8,1,1,1],f32>) -> !torch.vtensor<[8,3,3,3],f32> loc("c0")
+    %5 = torch.operator "onnx.Constant"() {qpipe.names = ["c1"], torch.onnx.value = dense<[-0.00360567984, -0.280599058, -0.433808386, 1.53301835, -0.0386725292, -1.00833035, -0.324300289, 0.339019865]> : tensor<8xf32>} : () -> !torch.vtensor<[8],f32>  loc("c1")
+    %6 = "qpipe.weight"() {key = "c2.codes"} : () -> !torch.vtensor<[12,32],si8> loc("c2")
+    %7 = "qpipe.weight"() {key = "c2.scale"} : () -> !torch.vtensor<[12,1],f32> loc("c2")
+    %8 = "qpipe.constexpr_affine_dequantize"(%6, %7) {block = [1, 0], operandSegmentSizes = array<i32: 1, 1, 0, 0>, qpipe.names = ["c2"], qpipe.noise = 3.3961398E-5 : f32} : (!torch.vtensor<[12,32],si8>, !torch.vtensor<[12,1],f32>) -> !torch.vtensor<[12,32],f32> loc("c2")
+    %9 = "qpipe.weight"() {key = "c3", qpipe.names = ["c3"]} : () -> !torch.vtensor<[32],f32> loc("c3")
+    %10 = "qpipe.weight"() {key = "c4", qpipe.names = ["c4"]} : () -> !torch.vtensor<[32],f32> loc("c4")
+    %11 = "qpipe.weight"() {bits = 4 : i64, key = "c5.indices"} : () -> !torch.vtensor<[32,32],ui8> loc("c5")
+    %12 = "qpipe.weight"() {key = "c5.table"} : () -> !torch.vtensor<[1,2,16,1],f16> loc("c5")
+    %13 = "qpipe.constexpr_lut_to_dense"(%11, %12) {block = [0, 16], vector_axis = 1 : i64} : (!torch.vtensor<[32,32],ui8>, !torch.vtensor<[1,2,16,1],f16>) -> !torch.vtensor<[32,32],f32> loc("c5")
+    %14 = "qpipe.weight"() {key = "c5.scale"} : () -> !torch.vtensor<[1,32],f32> loc("c5")
+    %15 = "qpipe.constexpr_affine_dequantize"(%13, %14) {block = [0, 1], operandSegmentSizes = array<i32: 1, 1, 0, 0>, qpipe.names = ["c5"], qpipe.noise = 0.00622155936 : f32} : (!torch.vtensor<[32,32],f32>, !torch.vtensor<[1,32],f32>) -> !torch.vtensor<[32,32],f32> loc("c5")
+    %16 = "qpipe.weight"() {key = "c6", qpipe.names = ["c6"]} : () -> !torch.vtensor<[32],f32> loc("c6")
+    %17 = torch.operator "onnx.Conv"(%arg0, %4, %5) {qpipe.names = ["conv_out"]} : (!torch.vtensor<[?,3,6,6],f32>, !torch.vtensor<[8,3,3,3],f32>, !torch.vtensor<[8],f32>) -> !torch.vtensor<[?,8,4,4],f32>  loc("conv")
+    %18 = torch.operator "onnx.Relu"(%17) {qpipe.names = ["relu1_out"]} : (!torch.vtensor<[?,8,4,4],f32>) -> !torch.vtensor<[?,8,4,4],f32>  loc("relu1")
+    %19 = torch.operator "onnx.MaxPool"(%18) {qpipe.names = ["pool_out"], torch.onnx.kernel_shape = [2 : si64, 2 : si64], torch.onnx.strides = [2 : si64, 2 : si64]} : (!torch.vtensor<[?,8,4,4],f32>) -> !torch.vtensor<[?,8,2,2],f32>  loc("pool")
+    %20 = torch.operator "onnx.Flatten"(%19) {qpipe.names = ["flatten3_out"]} : (!torch.vtensor<[?,8,2,2],f32>) -> !torch.vtensor<[?,32],f32>  loc("flatten3")
+    %21 = torch.operator "onnx.Gather"(%8, %arg1) {qpipe.names = ["embed_out"]} : (!torch.vtensor<[12,32],f32>, !torch.vtensor<[?],si64>) -> !torch.vtensor<[?,32],f32>  loc("embed")
+    %22 = torch.operator "onnx.Add"(%20, %21) {qpipe.names = ["add5_out"]} : (!torch.vtensor<[?,32],f32>, !torch.vtensor<[?,32],f32>) -> !torch.vtensor<[?,32],f32>  loc("add5")
+    %23 = torch.operator "onnx.LayerNormalization"(%22, %9, %10) {qpipe.names = ["norm_out"]} : (!torch.vtensor<[?,32],f32>, !torch.vtensor<[32],f32>, !torch.vtensor<[32],f32>) -> !torch.vtensor<[?,32],f32>  loc("norm")
+    %24 = torch.operator "onnx.Gemm"(%23, %15, %16) {qpipe.names = ["y"]} : (!torch.vtensor<[?,32],f32>, !torch.vtensor<[32,32],f32>, !torch.vtensor<[32],f32>) -> !torch.vtensor<[?,32],f32>  loc("dense")
+    return %24 : !torch.vtensor<[?,32],f32>
+  }
+}

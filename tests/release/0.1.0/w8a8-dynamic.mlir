@@ -1,0 +1,30 @@
+module attributes {qpipe.format = 1 : i64, qpipe.signature = "{\22inputs\22: [{\22name\22: \22image\22, \22dtype\22: \22float32\22, \22shape\22: [\22batch\22, 3, 6, 6], \22bounds\22: null}, {\22name\22: \22ids\22, \22dtype\22: \22int64\22, \22shape\22: [\22batch\22], \22bounds\22: null}], \22outputs\22: [{\22name\22: \22y\22, \22dtype\22: \22float32\22, \22shape\22: [\22batch\22, 32], \22bounds\22: null}]}", qpipe.source = "69ffe2ef03d5a017ae5a7c3cc36ac912f1a728d2ece74ec5bce2176bf9b66481", qpipe.source_bytes = 7785 : i64, qpipe.weights = "weights 1 aec1ac09628599df22b4126bbed642b72579bac869179560425319e932f63811"} {
+  func.func @main(%arg0: !torch.vtensor<[?,3,6,6],f32> loc("image"), %arg1: !torch.vtensor<[?],si64> loc("ids")) -> !torch.vtensor<[?,32],f32> attributes {torch.onnx_meta.opset_version = 20 : si64} {
+    %0 = "qpipe.weight"() {key = "c0.codes"} : () -> !torch.vtensor<[8,3,3,3],si8> loc("c0")
+    %1 = "qpipe.weight"() {key = "c0.scale"} : () -> !torch.vtensor<[8,1,1,1],f32> loc("c0")
+    %2 = "qpipe.constexpr_affine_dequantize"(%0, %1) {block = [1, 0, 0, 0], operandSegmentSizes = array<i32: 1, 1, 0, 0>, qpipe.names = ["c0"], qpipe.noise = 2.20244674E-5 : f32} : (!torch.vtensor<[8,3,3,3],si8>, !torch.vtensor<[8,1,1,1],f32>) -> !torch.vtensor<[8,3,3,3],f32> loc("c0")
+    %3 = torch.operator "onnx.Constant"() {qpipe.names = ["c1"], torch.onnx.value = dense<[-0.00360567984, -0.280599058, -0.433808386, 1.53301835, -0.0386725292, -1.00833035, -0.324300289, 0.339019865]> : tensor<8xf32>} : () -> !torch.vtensor<[8],f32>  loc("c1")
+    %4 = "qpipe.weight"() {key = "c2.codes"} : () -> !torch.vtensor<[12,32],si8> loc("c2")
+    %5 = "qpipe.weight"() {key = "c2.scale"} : () -> !torch.vtensor<[12,1],f32> loc("c2")
+    %6 = "qpipe.constexpr_affine_dequantize"(%4, %5) {block = [1, 0], operandSegmentSizes = array<i32: 1, 1, 0, 0>, qpipe.names = ["c2"], qpipe.noise = 3.3961398E-5 : f32} : (!torch.vtensor<[12,32],si8>, !torch.vtensor<[12,1],f32>) -> !torch.vtensor<[12,32],f32> loc("c2")
+    %7 = "qpipe.weight"() {key = "c3", qpipe.names = ["c3"]} : () -> !torch.vtensor<[32],f32> loc("c3")
+    %8 = "qpipe.weight"() {key = "c4", qpipe.names = ["c4"]} : () -> !torch.vtensor<[32],f32> loc("c4")
+    %9 = "qpipe.weight"() {key = "c5.codes"} : () -> !torch.vtensor<[32,32],si8> loc("c5")
+    %10 = "qpipe.weight"() {key = "c5.scale"} : () -> !torch.vtensor<[1,32],f32> loc("c5")
+    %11 = "qpipe.constexpr_affine_dequantize"(%9, %10) {block = [0, 1], operandSegmentSizes = array<i32: 1, 1, 0, 0>, qpipe.names = ["c5"], qpipe.noise = 3.04129244E-5 : f32} : (!torch.vtensor<[32,32],si8>, !torch.vtensor<[1,32],f32>) -> !torch.vtensor<[32,32],f32> loc("c5")
+    %12 = "qpipe.weight"() {key = "c6", qpipe.names = ["c6"]} : () -> !torch.vtensor<[32],f32> loc("c6")
+    %13:3 = "qpipe.dynamic_quantize"(%arg0) {qpipe.names = ["image.codes", "image.scale", "image.zero_point"]} : (!torch.vtensor<[?,3,6,6],f32>) -> (!torch.vtensor<[?,3,6,6],ui8>, !torch.vtensor<[?],f32>, !torch.vtensor<[?],ui8>) loc("conv")
+    %14 = "qpipe.dynamic_dequantize"(%13#0, %13#1, %13#2) {qpipe.names = ["image.rounded"]} : (!torch.vtensor<[?,3,6,6],ui8>, !torch.vtensor<[?],f32>, !torch.vtensor<[?],ui8>) -> !torch.vtensor<[?,3,6,6],f32> loc("conv")
+    %15 = torch.operator "onnx.Conv"(%14, %2, %3) {qpipe.names = ["conv_out"]} : (!torch.vtensor<[?,3,6,6],f32>, !torch.vtensor<[8,3,3,3],f32>, !torch.vtensor<[8],f32>) -> !torch.vtensor<[?,8,4,4],f32>  loc("conv")
+    %16 = torch.operator "onnx.Relu"(%15) {qpipe.names = ["relu1_out"]} : (!torch.vtensor<[?,8,4,4],f32>) -> !torch.vtensor<[?,8,4,4],f32>  loc("relu1")
+    %17 = torch.operator "onnx.MaxPool"(%16) {qpipe.names = ["pool_out"], torch.onnx.kernel_shape = [2 : si64, 2 : si64], torch.onnx.strides = [2 : si64, 2 : si64]} : (!torch.vtensor<[?,8,4,4],f32>) -> !torch.vtensor<[?,8,2,2],f32>  loc("pool")
+    %18 = torch.operator "onnx.Flatten"(%17) {qpipe.names = ["flatten3_out"]} : (!torch.vtensor<[?,8,2,2],f32>) -> !torch.vtensor<[?,32],f32>  loc("flatten3")
+    %19 = torch.operator "onnx.Gather"(%6, %arg1) {qpipe.names = ["embed_out"]} : (!torch.vtensor<[12,32],f32>, !torch.vtensor<[?],si64>) -> !torch.vtensor<[?,32],f32>  loc("embed")
+    %20 = torch.operator "onnx.Add"(%18, %19) {qpipe.names = ["add5_out"]} : (!torch.vtensor<[?,32],f32>, !torch.vtensor<[?,32],f32>) -> !torch.vtensor<[?,32],f32>  loc("add5")
+    %21 = torch.operator "onnx.LayerNormalization"(%20, %7, %8) {qpipe.names = ["norm_out"]} : (!torch.vtensor<[?,32],f32>, !torch.vtensor<[32],f32>, !torch.vtensor<[32],f32>) -> !torch.vtensor<[?,32],f32>  loc("norm")
+    %22:3 = "qpipe.dynamic_quantize"(%21) {qpipe.names = ["norm_out.codes", "norm_out.scale", "norm_out.zero_point"]} : (!torch.vtensor<[?,32],f32>) -> (!torch.vtensor<[?,32],ui8>, !torch.vtensor<[?],f32>, !torch.vtensor<[?],ui8>) loc("dense")
+    %23 = "qpipe.dynamic_dequantize"(%22#0, %22#1, %22#2) {qpipe.names = ["norm_out.rounded"]} : (!torch.vtensor<[?,32],ui8>, !torch.vtensor<[?],f32>, !torch.vtensor<[?],ui8>) -> !torch.vtensor<[?,32],f32> loc("dense")
+    %24 = torch.operator "onnx.Gemm"(%23, %11, %12) {qpipe.names = ["y"]} : (!torch.vtensor<[?,32],f32>, !torch.vtensor<[32,32],f32>, !torch.vtensor<[32],f32>) -> !torch.vtensor<[?,32],f32>  loc("dense")
+    return %24 : !torch.vtensor<[?,32],f32>
+  }
+}
