@@ -21,8 +21,8 @@ import peers
 import pyqpipe
 import quality
 from datasets import prepare
-from pyqpipe.files import writing
 from pyqpipe.samples import read_samples
+from pyqpipe.support.files import writing
 from timing import interleaved_medians, processor
 
 MODELS = ("resnet50", "distilbert", "minilm", "vit")

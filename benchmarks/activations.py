@@ -21,7 +21,7 @@ import peers
 import pyqpipe
 import quality
 from datasets import prepare
-from pyqpipe import header
+from pyqpipe.model import header
 from pyqpipe.samples import read_samples
 from qpipe_dialect.attributes import read
 from qpipe_dialect.context import ir_context

@@ -26,7 +26,7 @@ from huggingface_hub import hf_hub_download
 from PIL import Image
 from tokenizers import Tokenizer
 
-from pyqpipe.files import writing
+from pyqpipe.support.files import writing
 
 TOKENS = 128
 CALIBRATION_SAMPLES = 100

@@ -17,8 +17,8 @@ from tokenizers import Tokenizer
 
 import peers
 import pyqpipe
-from pyqpipe.compiled import Compiled
-from pyqpipe.signature import Signature
+from pyqpipe.session.compiled import Compiled
+from pyqpipe.session.signature import Signature
 from timing import interleaved_medians, processor
 
 # From the inputs by name to the logits, and then each layer's keys and values.

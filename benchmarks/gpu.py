@@ -21,8 +21,8 @@ import qpipe_dialect
 from gpu_models import DISTINCT, FAMILIES, Family, repeated
 from gpu_run import snr
 from pyqpipe.compiler import build
+from pyqpipe.compiler.targets import find_target
 from pyqpipe.loading import load
-from pyqpipe.targets import find_target
 from pyqpipe.validation.end_to_end import EXACT_ENOUGH, limits
 from qpipe_passes import pipeline
 

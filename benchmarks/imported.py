@@ -21,9 +21,9 @@ import quality
 from datasets import TOKENS, prepare
 from int8 import Ours
 from peers import quantization
-from pyqpipe.compiled import Compiled
-from pyqpipe.files import writing
 from pyqpipe.samples import read_samples
+from pyqpipe.session.compiled import Compiled
+from pyqpipe.support.files import writing
 from timing import interleaved_medians, processor
 
 OURS, THEIRS = "pyqpipe", "ONNX Runtime"

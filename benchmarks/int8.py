@@ -26,7 +26,7 @@ import pyqpipe
 import quality
 from datasets import prepare
 from pyqpipe.samples import Samples, read_samples
-from pyqpipe.tables import aligned
+from pyqpipe.support.tables import aligned
 from timing import interleaved_medians, measure_command, processor
 
 OURS, BEST_ONNX_RUNTIME = "pyqpipe w8a8", "ONNX Runtime int8"

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 
 import pyqpipe
-from pyqpipe.targets import find_target
+from pyqpipe.compiler.targets import find_target
 from qpipe_passes.graph import before, kind, replace
 from qpipe_passes.lower.control import fold
 from qpipe_passes.lower.cpu.isa import ISAS

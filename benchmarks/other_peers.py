@@ -14,9 +14,9 @@ import onnx
 
 import peers
 from peers import Inputs, Runner
-from pyqpipe.devices import cpu_device
-from pyqpipe.files import writing
-from pyqpipe.iree_compile import iree_compile
+from pyqpipe.compiler.iree_compile import iree_compile
+from pyqpipe.session.devices import cpu_device
+from pyqpipe.support.files import writing
 
 OPENVINO, STOCK_IREE = "OpenVINO int8", "stock IREE int8"
 

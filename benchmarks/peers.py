@@ -14,7 +14,7 @@ import onnx
 import onnxruntime as ort
 from onnxruntime import quantization
 
-from pyqpipe.files import writing
+from pyqpipe.support.files import writing
 from timing import processor
 
 Inputs = dict[str, np.ndarray]

@@ -14,8 +14,8 @@ import numpy as np
 
 import pyqpipe
 from datasets import prepare
-from pyqpipe import ptx
-from pyqpipe.tables import aligned
+from pyqpipe.compiler import ptx
+from pyqpipe.support.tables import aligned
 
 PRESETS = {"sizes": ["w8a8", "w4"], "validate": ["w8a8", "lut4"]}
 MODELS = {"sizes": ["resnet50", "distilbert", "minilm", "vit"], "validate": ["minilm"]}

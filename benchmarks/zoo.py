@@ -21,10 +21,10 @@ import onnx
 import peers
 import pyqpipe
 from peers import ort, quantization
-from pyqpipe.files import writing
 from pyqpipe.samples import read_samples
-from pyqpipe.tables import aligned
-from pyqpipe.validation.metrics import Closeness
+from pyqpipe.simulation.metrics import Closeness
+from pyqpipe.support.files import writing
+from pyqpipe.support.tables import aligned
 from timing import interleaved_medians, processor
 from zoo_samples import ZOO, prepare
 

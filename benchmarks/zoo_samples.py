@@ -12,9 +12,9 @@ from huggingface_hub import hf_hub_download
 
 import pyqpipe
 from peers import ort
-from pyqpipe.files import writing
 from pyqpipe.samples import read_samples
-from pyqpipe.signature import TensorSpec
+from pyqpipe.session.signature import TensorSpec
+from pyqpipe.support.files import writing
 
 TOKENS = 128
 COUNTS = {"calib": 16, "eval": 8}

@@ -1,28 +1,30 @@
 """A model compression compiler: smaller and faster models, with proof that they still answer right."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
+from pyqpipe.moved import Moved
 from qpipe_dialect.errors import Error
 
 if TYPE_CHECKING:
     from pyqpipe.analysis.analyze import analyze
+    from pyqpipe.analysis.inspection import inspect
+    from pyqpipe.analysis.regions import fake_quantized_op_counts, region_report
     from pyqpipe.analysis.search import TargetNotMet, search
     from pyqpipe.benchmarking import bench
     from pyqpipe.calibration import Calibration, calibrate
-    from pyqpipe.compiled import Compiled
+    from pyqpipe.calibration.recalibration import channel_ranges, recalibrate
     from pyqpipe.compiler import compile
     from pyqpipe.compression import compress, run_passes
-    from pyqpipe.device_arrays import DeviceArray
-    from pyqpipe.images import Images
-    from pyqpipe.inspection import inspect
     from pyqpipe.loading import load
     from pyqpipe.model import Model
-    from pyqpipe.recalibration import channel_ranges, recalibrate
     from pyqpipe.recipe import Recipe
-    from pyqpipe.regions import fake_quantized_op_counts, region_report
-    from pyqpipe.sentences import Sentences
+    from pyqpipe.samples.images import Images
+    from pyqpipe.samples.sentences import Sentences
     from pyqpipe.session import Session
+    from pyqpipe.session.compiled import Compiled
+    from pyqpipe.session.device_arrays import DeviceArray
     from pyqpipe.validation.report import Report
     from pyqpipe.validation.validate import validate
 
@@ -57,13 +59,13 @@ __all__ = [
 # Imported on first use, so that a server that only runs a Session needs neither MLIR nor ONNX.
 _HOMES = {
     "Calibration": "calibration",
-    "Compiled": "compiled",
-    "Images": "images",
-    "DeviceArray": "device_arrays",
+    "Compiled": "session.compiled",
+    "Images": "samples.images",
+    "DeviceArray": "session.device_arrays",
     "Model": "model",
     "Recipe": "recipe",
     "Report": "validation.report",
-    "Sentences": "sentences",
+    "Sentences": "samples.sentences",
     "Session": "session",
     "TargetNotMet": "analysis.search",
     "analyze": "analysis.analyze",
@@ -71,16 +73,18 @@ _HOMES = {
     "calibrate": "calibration",
     "compile": "compiler",
     "compress": "compression",
-    "channel_ranges": "recalibration",
-    "fake_quantized_op_counts": "regions",
-    "inspect": "inspection",
+    "channel_ranges": "calibration.recalibration",
+    "fake_quantized_op_counts": "analysis.regions",
+    "inspect": "analysis.inspection",
     "load": "loading",
-    "recalibrate": "recalibration",
-    "region_report": "regions",
+    "recalibrate": "calibration.recalibration",
+    "region_report": "analysis.regions",
     "run_passes": "compression",
     "search": "analysis.search",
     "validate": "validation.validate",
 }
+
+sys.meta_path.append(Moved())
 
 
 def __getattr__(name: str) -> Any:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from pyqpipe.compiled import Compiled
 from pyqpipe.loading import Source
+from pyqpipe.session.compiled import Compiled
 from pyqpipe.validation.report import Report
 from pyqpipe.validation.validate import validate
 

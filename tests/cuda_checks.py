@@ -5,9 +5,8 @@ import re
 import subprocess
 
 from devices import missing
-from pyqpipe import ptx
-from pyqpipe.compiler import build
-from pyqpipe.targets import find_target
+from pyqpipe.compiler import build, ptx
+from pyqpipe.compiler.targets import find_target
 
 
 def emulated(program, architecture="sm_80"):

@@ -4,9 +4,9 @@ import os
 
 import pytest
 
-from pyqpipe import ptx
-from pyqpipe.runners import place_of
-from pyqpipe.targets import find_target
+from pyqpipe.compiler import ptx
+from pyqpipe.compiler.runners import place_of
+from pyqpipe.compiler.targets import find_target
 
 os.environ.setdefault("GALLIVM_PERF", "nopt")  # lavapipe would take longer to optimize a shader than to run it
 

@@ -6,11 +6,12 @@ import numpy as np
 from torch_mlir import ir
 from torch_mlir.dialects import func
 
-from pyqpipe import Session, header
+from pyqpipe import Session
+from pyqpipe.calibration.probe import returning
 from pyqpipe.compiler import build
-from pyqpipe.probe import returning
-from pyqpipe.signature import Signature, TensorSpec
-from pyqpipe.targets import find_target, host_features
+from pyqpipe.compiler.targets import find_target, host_features
+from pyqpipe.model import header
+from pyqpipe.session.signature import Signature, TensorSpec
 from qpipe_dialect import ops, reference
 from qpipe_dialect.attributes import to_attribute, write
 from qpipe_dialect.context import ir_context

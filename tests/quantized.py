@@ -9,8 +9,8 @@ from filecheck.options import parse_argv_options
 
 import pyqpipe
 from models import random_inputs, run_onnx
-from pyqpipe import header
-from pyqpipe.probe import returning
+from pyqpipe.calibration.probe import returning
+from pyqpipe.model import header
 from qpipe_dialect.attributes import read
 from qpipe_dialect.context import ir_context
 from qpipe_passes.graph import is_constant, kind, node_name

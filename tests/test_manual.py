@@ -21,7 +21,7 @@ import pytest
 import pyqpipe
 from command_line import command
 from models import Net, run_onnx
-from pyqpipe import compiler
+from pyqpipe.compiler import building as compiler
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

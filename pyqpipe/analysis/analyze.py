@@ -6,20 +6,19 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from pyqpipe import header
-from pyqpipe.analysis.errors import affordable, first_batches, layer_errors
 from pyqpipe.analysis.findings import Analysis, Layer
 from pyqpipe.analysis.histograms import histograms
-from pyqpipe.analysis.simulations import Simulation
-from pyqpipe.analysis.sites import Site, find_sites
-from pyqpipe.calibration import has_samples
+from pyqpipe.calibration.statistics import has_samples
 from pyqpipe.compression import compress
-from pyqpipe.files import StrPath
 from pyqpipe.loading import Source, load
-from pyqpipe.model import Model
+from pyqpipe.model import Model, header
 from pyqpipe.recipe import Recipe
 from pyqpipe.samples import Batch, read_samples
-from pyqpipe.validation.metrics import Closeness, Comparison
+from pyqpipe.simulation.errors import affordable, first_batches, layer_errors
+from pyqpipe.simulation.metrics import Closeness, Comparison
+from pyqpipe.simulation.opened import Simulation
+from pyqpipe.simulation.sites import Site, find_sites
+from pyqpipe.support.files import StrPath
 from qpipe_dialect.attributes import read
 from qpipe_dialect.context import ir_context
 from qpipe_dialect.errors import Error

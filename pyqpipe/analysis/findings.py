@@ -3,11 +3,10 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from pyqpipe.files import StrPath, writing
-from pyqpipe.summary import Summary
-from pyqpipe.tables import aligned
-
-EXACT = 110.0  # dB: above it, there is only float32's own rounding
+from pyqpipe.model.summary import Summary
+from pyqpipe.simulation.metrics import EXACT
+from pyqpipe.support.files import StrPath, writing
+from pyqpipe.support.tables import aligned
 
 
 def decibels(snr: float | None) -> str:

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from pyqpipe.analysis.simulations import Arrays, Simulation
 from pyqpipe.model import Model
 from pyqpipe.samples import Batch
-from pyqpipe.validation.metrics import Closeness, Comparison
+from pyqpipe.simulation.metrics import Closeness, Comparison
+from pyqpipe.simulation.opened import Arrays, Simulation
 from qpipe_dialect.errors import Error
 
 Metric = Callable[[Mapping[str, Any], Any], float]

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from pyqpipe.analysis.findings import Histogram
-from pyqpipe.analysis.simulations import Simulation
-from pyqpipe.analysis.sites import Site
 from pyqpipe.samples import Batch
+from pyqpipe.simulation.opened import Simulation
+from pyqpipe.simulation.sites import Site
 from qpipe_dialect.context import ir_context
 from qpipe_passes.numerics.statistics import Statistics
 from qpipe_passes.program import Program

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from importlib import resources
 
-from pyqpipe.analysis.findings import EXACT, Analysis, Histogram, Layer, decibels
-from pyqpipe.summary import SKIP_HEADS
+from pyqpipe.analysis.findings import Analysis, Histogram, Layer, decibels
+from pyqpipe.model.summary import SKIP_HEADS
+from pyqpipe.simulation.metrics import EXACT
 
 _WIDTH, _HEIGHT, _LEFT, _BOTTOM = 460, 170, 44, 24
 

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pyqpipe.sample_layout import has_batch_axis
 from pyqpipe.samples import Batch, read_samples
-from pyqpipe.signature import TensorSpec
+from pyqpipe.samples.layout import has_batch_axis
+from pyqpipe.session.signature import TensorSpec
 from qpipe_dialect.errors import Error
 
 _LEAST = 8

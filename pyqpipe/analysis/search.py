@@ -8,21 +8,21 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from pyqpipe import header
 from pyqpipe.analysis import ladder
 from pyqpipe.analysis.goals import Goal, Judge, Metric, Score, parse_size
 from pyqpipe.analysis.ladder import Mix
 from pyqpipe.analysis.parts import Parts, divide
-from pyqpipe.analysis.simulations import Simulation
-from pyqpipe.analysis.sites import find_sites
 from pyqpipe.analysis.survey import survey
 from pyqpipe.analysis.trials import Builder
-from pyqpipe.calibration import has_samples
+from pyqpipe.calibration.statistics import has_samples
 from pyqpipe.compression import compress
-from pyqpipe.files import StrPath
 from pyqpipe.loading import Source, load
-from pyqpipe.model import Model, check_suffix
+from pyqpipe.model import Model, header
+from pyqpipe.model.model import check_suffix
 from pyqpipe.recipe import Recipe
+from pyqpipe.simulation.opened import Simulation
+from pyqpipe.simulation.sites import find_sites
+from pyqpipe.support.files import StrPath
 from qpipe_dialect.attributes import read
 from qpipe_dialect.context import ir_context
 from qpipe_dialect.errors import Error

@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from pyqpipe.analysis.errors import affordable, first_batches, layer_errors
-from pyqpipe.analysis.findings import EXACT
 from pyqpipe.analysis.ladder import Group, Step, with_rungs
-from pyqpipe.analysis.sites import Site, find_sites
 from pyqpipe.analysis.trials import Builder
 from pyqpipe.model import Model
 from pyqpipe.recipe import Recipe
 from pyqpipe.samples import Batch
+from pyqpipe.simulation.errors import affordable, first_batches, layer_errors
+from pyqpipe.simulation.metrics import EXACT
+from pyqpipe.simulation.sites import Site, find_sites
 from qpipe_passes.plan.options import Node
 
 _WORTHWHILE = 0.8  # a step must leave at most this share of the noise

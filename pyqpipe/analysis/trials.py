@@ -6,9 +6,9 @@ from torch_mlir import ir
 
 from pyqpipe.calibration import Calibration, calibrate
 from pyqpipe.compression import compress
+from pyqpipe.compression.weight_compression import prepare, reads_samples
 from pyqpipe.model import Model
 from pyqpipe.recipe import Recipe
-from pyqpipe.weight_compression import prepare, reads_samples
 from qpipe_dialect import ops
 from qpipe_dialect.attributes import read, to_attribute
 from qpipe_dialect.context import ir_context

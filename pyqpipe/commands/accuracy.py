@@ -16,7 +16,7 @@ from pyqpipe.commands.options import (
     parse_shapes,
     show,
 )
-from pyqpipe.files import check_output
+from pyqpipe.support.files import check_output
 from qpipe_dialect.errors import Error
 
 ReportPath = Annotated[

@@ -22,7 +22,7 @@ from pyqpipe.commands.options import (
     show,
     show_notices,
 )
-from pyqpipe.files import check_output
+from pyqpipe.support.files import check_output
 from qpipe_dialect.errors import Error
 
 if TYPE_CHECKING:
@@ -31,8 +31,8 @@ if TYPE_CHECKING:
 
 
 def _check_model_output(path: Path, protect: list[Path]) -> None:
-    from pyqpipe.mlir_files import check_outputs
-    from pyqpipe.model import check_suffix
+    from pyqpipe.model.mlir_files import check_outputs
+    from pyqpipe.model.model import check_suffix
 
     (check_outputs if check_suffix(path) == ".mlir" else check_output)(path, protect)
 
@@ -80,7 +80,7 @@ def compress(
 ) -> None:
     """Compress a model, and save it as .mlir or as ONNX. Exits with 1 if nothing meets a target."""
     from pyqpipe.analysis.analyze import describe
-    from pyqpipe.calibration import is_statistics
+    from pyqpipe.calibration.statistics import is_statistics
 
     is_search, protect = target_snr is not None or target_size is not None, inputs_of(model, recipe, calibration, data)
     _check_model_output(output, protect)
@@ -136,9 +136,9 @@ def compile(
     as_json: Json = False,
 ) -> None:
     """Compile a model to a .vmfb, compressing it first if there is a recipe."""
-    from pyqpipe.compilable import check_compilable
-    from pyqpipe.progress import waiting
-    from pyqpipe.targets import find_target
+    from pyqpipe.compiler.compilable import check_compilable
+    from pyqpipe.compiler.targets import find_target
+    from pyqpipe.support.progress import waiting
 
     check_output(output, inputs_of(model, recipe, calibration))
     if output.suffix.lower() != ".vmfb":

@@ -17,7 +17,7 @@ from pyqpipe.commands.options import (
     show,
     show_notices,
 )
-from pyqpipe.files import check_output, writing
+from pyqpipe.support.files import check_output, writing
 
 
 def calibrate(
@@ -31,7 +31,7 @@ def calibrate(
     as_json: Json = False,
 ) -> None:
     """Run the float model on samples, and save statistics that serve any recipe."""
-    from pyqpipe.calibration import calibration_for
+    from pyqpipe.calibration.statistics import calibration_for
 
     check_output(output, inputs_of(model, *calibration))
     loaded = pyqpipe.load(model, parse_shapes(shape))
@@ -53,8 +53,8 @@ def recalibrate(
     as_json: Json = False,
 ) -> None:
     """Run a quantized model on samples, and record the range of each channel of each quantized contraction."""
-    from pyqpipe.model import check_suffix
-    from pyqpipe.recalibration import channel_ranges, recalibrate
+    from pyqpipe.calibration.recalibration import channel_ranges, recalibrate
+    from pyqpipe.model.model import check_suffix
 
     protected = inputs_of(model, calibration)
     check_suffix(output)

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import pyqpipe
-from pyqpipe.files import check_output
+from pyqpipe.support.files import check_output
 from qpipe_dialect.errors import Error
 
 _SOURCES = ("calibration", "data")  # the commands' parameters that hold samples
@@ -57,7 +57,7 @@ def _converter(given: dict[str, Any]) -> Callable[[Path], Any]:
 
 def _apply(given: dict[str, Any], arguments: dict[str, Any]) -> None:
     """Replaces the paths of images or sentences among the `arguments`. Arrays and statistics stay as they are."""
-    from pyqpipe.sample_sources import is_raw
+    from pyqpipe.samples.sources import is_raw
 
     convert, used = _converter(given), False
     for name in _SOURCES:

@@ -8,7 +8,7 @@ import typer
 
 import pyqpipe
 from pyqpipe.commands.options import Json, Shapes, inputs_of, output_option, parse_shapes, show, show_notices
-from pyqpipe.files import check_output
+from pyqpipe.support.files import check_output
 
 
 def run(
@@ -19,9 +19,9 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Run a compiled model on samples, and save its outputs with the samples along the first axis."""
-    from pyqpipe.output_arrays import OutputArrays
-    from pyqpipe.progress import track
     from pyqpipe.samples import read_samples
+    from pyqpipe.samples.output_arrays import OutputArrays
+    from pyqpipe.samples.progress import track
 
     check_output(output, inputs_of(model, data))
     session = pyqpipe.Session(model, threads)
@@ -69,10 +69,10 @@ def validate(
 
 def targets(as_json: Json = False) -> None:
     """List what can be compiled here, what can be run, and for the rest what to install."""
-    from pyqpipe import ptx
-    from pyqpipe.runners import place_of
-    from pyqpipe.tables import aligned
-    from pyqpipe.targets import NAMED, find_target
+    from pyqpipe.compiler import ptx
+    from pyqpipe.compiler.runners import place_of
+    from pyqpipe.compiler.targets import NAMED, find_target
+    from pyqpipe.support.tables import aligned
 
     defaults = {api: find_target(api) for api in ("cpu", "vulkan", "cuda")}
     places = {target.name: place_of(target) for target in (*NAMED, *defaults.values())}

@@ -11,12 +11,12 @@ from pathlib import Path
 
 import numpy as np
 
-from pyqpipe.compiled import Compiled
-from pyqpipe.files import StrPath, check_output, writing
 from pyqpipe.samples import Batch
+from pyqpipe.session.compiled import Compiled
+from pyqpipe.simulation.metrics import Closeness
+from pyqpipe.support.files import StrPath, check_output, writing
 from pyqpipe.validation import check_bundle
 from pyqpipe.validation.end_to_end import Limits
-from pyqpipe.validation.metrics import Closeness
 from qpipe_dialect.errors import Error
 
 SAMPLES = 32
@@ -24,8 +24,11 @@ SAMPLES = 32
 # What `check_bundle` imports, so that the other machine needs no pyqpipe.
 _CODE = {
     "qpipe_dialect": "__init__ errors",
-    "pyqpipe": "__init__ compiled cuda_driver device_arrays devices files hardware inputs session signature tables",
-    "pyqpipe.validation": "__init__ check_bundle metrics",
+    "pyqpipe": "__init__ moved",
+    "pyqpipe.session": "__init__ compiled cuda_driver device_arrays devices hardware inputs session signature",
+    "pyqpipe.simulation": "__init__ metrics",
+    "pyqpipe.support": "__init__ files tables",
+    "pyqpipe.validation": "__init__ check_bundle",
 }
 _MAIN = "import sys\n\nfrom pyqpipe.validation.check_bundle import main\n\nsys.exit(main())\n"
 

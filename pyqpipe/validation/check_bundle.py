@@ -18,10 +18,10 @@ from urllib.parse import quote
 
 import numpy as np
 
-from pyqpipe.compiled import Compiled
 from pyqpipe.session import Session, WrongDevice
-from pyqpipe.tables import aligned
-from pyqpipe.validation.metrics import Closeness
+from pyqpipe.session.compiled import Compiled
+from pyqpipe.simulation.metrics import Closeness
+from pyqpipe.support.tables import aligned
 from qpipe_dialect.errors import Error
 
 FORMAT = 1

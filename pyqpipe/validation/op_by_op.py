@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from pyqpipe.probe import Probe
-from pyqpipe.targets import Target
+from pyqpipe.calibration.probe import Probe
+from pyqpipe.compiler.targets import Target
 from pyqpipe.validation.report import OpCheck
 from pyqpipe.validation.stretches import Stretches
 from qpipe_dialect import ops

@@ -6,15 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pyqpipe.signature import TensorSpec
-from pyqpipe.validation.metrics import Accuracy, Closeness
+from pyqpipe.session.signature import TensorSpec
+from pyqpipe.simulation.metrics import MIN_AGREEMENT, MIN_SNR, Accuracy, Closeness
 from pyqpipe.validation.report import CompressionVerdict, OutputQuality
 from qpipe_dialect.errors import Error
 
-MIN_SNR = 10.0  # dB. Healthy int8 models have more than 15.
 MAX_ACCURACY_LOSS = 5.0  # points
-# By the output's rank. Embeddings and tokens have many near ties, so even healthy ones change their largest entry.
-MIN_AGREEMENT = {2: 80.0, 3: 50.0}
 
 
 @dataclass(frozen=True)

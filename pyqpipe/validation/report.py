@@ -3,8 +3,8 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from pyqpipe.compiled import Compiled
-from pyqpipe.tables import aligned
+from pyqpipe.session.compiled import Compiled
+from pyqpipe.support.tables import aligned
 from pyqpipe.validation.end_to_end import Limits
 
 PASSED, FAILED, COMPILED_ONLY = "passed", "FAILED", "compiled only"

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import numpy as np
 import onnx_ir
 
-from pyqpipe.onnx_export.graph import Exporter
-from pyqpipe.validation.onnx_runtime import open_model
+from pyqpipe.model.onnx_export.graph import Exporter
+from pyqpipe.simulation.onnx_runtime import open_model
 from qpipe_dialect.context import ir_context
 from qpipe_passes.program import Program
 

@@ -6,24 +6,25 @@ from typing import Any
 
 import numpy as np
 
-from pyqpipe import ptx
-from pyqpipe.compiled import Compiled
-from pyqpipe.compiler import compile, target_for
-from pyqpipe.files import StrPath
+from pyqpipe.compiler import compile, ptx
+from pyqpipe.compiler.building import target_for
+from pyqpipe.compiler.runners import Runner, place_of, start
+from pyqpipe.compiler.targets import Target, find_target
 from pyqpipe.loading import Source, load, load_or_open
 from pyqpipe.model import Model
-from pyqpipe.progress import track, waiting
-from pyqpipe.runners import Runner, place_of, start
 from pyqpipe.samples import Batch, Samples, read_samples
-from pyqpipe.signature import Signature
-from pyqpipe.targets import Target, find_target
+from pyqpipe.samples.progress import track
+from pyqpipe.session.compiled import Compiled
+from pyqpipe.session.signature import Signature
+from pyqpipe.simulation.metrics import MIN_SNR, Comparison
+from pyqpipe.simulation.onnx_runtime import Reference, simulate
+from pyqpipe.support.files import StrPath
+from pyqpipe.support.progress import waiting
 from pyqpipe.validation import end_to_end
 from pyqpipe.validation.bundle import Bundle
 from pyqpipe.validation.end_to_end import Limits
-from pyqpipe.validation.metrics import Comparison
-from pyqpipe.validation.onnx_runtime import Reference, simulate
 from pyqpipe.validation.op_by_op import Cuts, OpByOp
-from pyqpipe.validation.quality import MAX_ACCURACY_LOSS, MIN_SNR, Quality, Thresholds
+from pyqpipe.validation.quality import MAX_ACCURACY_LOSS, Quality, Thresholds
 from pyqpipe.validation.report import Agreement, CompilerVerdict, EndToEnd, Report, TargetReport
 from qpipe_dialect.context import ir_context
 from qpipe_dialect.errors import Error

@@ -11,11 +11,12 @@ import pyqpipe
 from devices import missing, need, runs_here
 from models import Net
 from programs import Cases, window
-from pyqpipe import Error, Session, hardware
+from pyqpipe import Error, Session
 from pyqpipe.compiler import build
-from pyqpipe.emulator import Emulator
-from pyqpipe.runners import start
-from pyqpipe.targets import find_target
+from pyqpipe.compiler.emulator import Emulator
+from pyqpipe.compiler.runners import start
+from pyqpipe.compiler.targets import find_target
+from pyqpipe.session import hardware
 from qpipe_dialect.context import ir_context
 from qpipe_dialect.records import Quantization, Step
 

@@ -10,7 +10,9 @@ import pytest
 
 import pyqpipe
 from devices import need, runs_here
-from pyqpipe import compiler, hardware, testing
+from pyqpipe import testing
+from pyqpipe.compiler import building as compiler
+from pyqpipe.session import hardware
 from qpipe_dialect.attributes import read, write
 from qpipe_passes.graph import kind, node_name
 from small_models import tiny

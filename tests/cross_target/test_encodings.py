@@ -8,7 +8,7 @@ import pytest
 import pyqpipe
 from devices import need, runs_here
 from models import Net, run_onnx
-from pyqpipe import ptx
+from pyqpipe.compiler import ptx
 
 ROWS, COLUMNS = 333, 301  # small enough for IREE to decode ahead of time, if it could; rows end inside a byte
 HALF = {"sparsity": 0.5}

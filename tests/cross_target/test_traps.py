@@ -13,8 +13,10 @@ import pyqpipe
 from devices import need
 from models import Net, random_inputs, run_onnx
 from programs import Cases
-from pyqpipe import compiler, hardware, ptx
-from pyqpipe.targets import find_target
+from pyqpipe.compiler import building as compiler
+from pyqpipe.compiler import ptx
+from pyqpipe.compiler.targets import find_target
+from pyqpipe.session import hardware
 from qpipe_dialect.context import ir_context
 from qpipe_dialect.records import Quantization, Step
 from qpipe_passes import pipeline

@@ -75,8 +75,9 @@ def passes():
 
 
 def describe():
-    from pyqpipe.recipe import PRESETS
     from pyqpipe.targets import NAMED
+
+    from pyqpipe.recipe import PRESETS
 
     paths = [f"{getattr(pyqpipe, name).__module__}:{name}" for name in pyqpipe.__all__]
     paths += [f"{module}:{name}" for module, names in DOCUMENTED.items() for name in names.split()]

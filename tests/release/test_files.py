@@ -12,7 +12,8 @@ import pyqpipe
 from command_line import command
 from devices import runs_here
 from models import snr
-from pyqpipe import hardware, runners
+from pyqpipe.compiler import runners
+from pyqpipe.session import hardware
 
 RELEASE = Path(__file__).parent / "0.1.0"
 SAMPLES, ANSWERS = (dict(np.load(RELEASE / f"{name}.npz")) for name in ("samples", "answers"))

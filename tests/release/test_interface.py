@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import pyqpipe
-from pyqpipe.targets import find_target
+from pyqpipe.compiler.targets import find_target
 from qpipe_passes import pipeline
 from release import interface
 

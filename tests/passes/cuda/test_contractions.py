@@ -11,9 +11,9 @@ import pytest
 from cuda_checks import emulated, spills
 from devices import runs_here
 from programs import Cases, window, windowed
-from pyqpipe import Session, ptx
-from pyqpipe.compiler import build
-from pyqpipe.targets import find_target
+from pyqpipe import Session
+from pyqpipe.compiler import build, ptx
+from pyqpipe.compiler.targets import find_target
 from qpipe_dialect import ops
 from qpipe_dialect.attributes import to_attribute
 from qpipe_dialect.blocks import block_counts

@@ -6,8 +6,8 @@ import pytest
 import pyqpipe
 from cuda_checks import emulated, spills
 from models import Net, random_inputs, run_onnx, snr
-from pyqpipe import compiler
-from pyqpipe.targets import find_target
+from pyqpipe.compiler import building as compiler
+from pyqpipe.compiler.targets import find_target
 from qpipe_dialect.context import ir_context
 from qpipe_passes import pipeline
 

@@ -1,0 +1,156 @@
+"""`calibrate`: runs the float model on samples, and keeps statistics that serve any recipe."""
+
+import json
+import os
+from collections import defaultdict
+from collections.abc import Mapping
+from concurrent.futures import Executor
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pyqpipe.calibration.executors import check_executor, collect_in_shards
+from pyqpipe.calibration.probe import Probe
+from pyqpipe.compiler.targets import find_target
+from pyqpipe.loading import Source, load
+from pyqpipe.model import Model, header
+from pyqpipe.samples import read_samples
+from pyqpipe.samples.progress import track
+from pyqpipe.support.files import StrPath, writing
+from pyqpipe.support.progress import waiting
+from qpipe_dialect.attributes import read
+from qpipe_dialect.context import ir_context
+from qpipe_dialect.errors import Error
+from qpipe_dialect.store import WeightStore
+from qpipe_passes.numerics.channels import Channels
+from qpipe_passes.numerics.statistics import Statistics
+from qpipe_passes.plan.collect import Collector
+from qpipe_passes.weights.widen import WidenFloat16
+
+FORMAT = 1
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Calibration:
+    """The statistics of a model's tensors, by their names."""
+
+    tensors: Mapping[str, Statistics]
+    samples: int
+    source: str  # the digest of the model that they are of
+    notices: tuple[str, ...] = ()
+
+    def merge(self, *others: "Calibration | StrPath") -> "Calibration":
+        """The statistics that one run on the samples of all would give. `others` may be saved files."""
+        tensors: defaultdict[str, Statistics] = defaultdict(Statistics)
+        samples, notices = 0, list[str]()
+        for source in self, *others:
+            part = _statistics_of(self.source, source)
+            samples += part.samples
+            notices += part.notices
+            for name, statistics in part.tensors.items():
+                tensors[name].merge(statistics)
+        return Calibration(dict(tensors), samples, self.source, tuple(dict.fromkeys(notices)))
+
+    def save(self, path: StrPath) -> None:
+        """Writes a safetensors file that holds the bins in use."""
+        store = WeightStore()
+        for number, statistics in enumerate(self.tensors.values()):
+            used = np.flatnonzero(statistics.counts)
+            store.add(f"{number}.range", np.array([statistics.low, statistics.high], np.float32))
+            store.add(f"{number}.bins", used.astype(np.uint16))
+            store.add(f"{number}.counts", statistics.counts[used])
+            for field in fields(Channels) if statistics.channels else ():
+                store.add(f"{number}.channels.{field.name}", np.array(getattr(statistics.channels, field.name)))
+        about = {"statistics": FORMAT, "source": self.source, "samples": self.samples, "tensors": list(self.tensors)}
+        with writing(path) as (temporary,):
+            store.save(temporary, json.dumps(about))
+
+    @staticmethod
+    def load(path: StrPath) -> "Calibration":
+        if not os.path.isfile(path):
+            raise Error(f"{path} is missing. Make it with `pyqpipe calibrate`.")
+        store, label = WeightStore.open(Path(path))
+        try:
+            about, tensors = json.loads(label), {}
+            if about["statistics"] != FORMAT:
+                raise Error(
+                    f"{path} has format {about['statistics']}, and this pyqpipe reads format {FORMAT}. Upgrade pyqpipe."
+                )
+            for number, name in enumerate(about["tensors"]):
+                low, high = store[f"{number}.range"].tolist()
+                tensors[name] = Statistics(low, high)
+                tensors[name].counts[store[f"{number}.bins"]] = store[f"{number}.counts"]
+                if f"{number}.channels.axis" in store:
+                    parts: Any = (store[f"{number}.channels.{field.name}"] for field in fields(Channels))
+                    tensors[name].channels = Channels(*(part if part.ndim else part.item() for part in parts))
+            return Calibration(tensors, about["samples"], about["source"])
+        except (KeyError, IndexError, TypeError, ValueError):
+            raise Error(f"{path} holds no statistics that can be read. Make it with `pyqpipe calibrate`.") from None
+
+    def __repr__(self) -> str:
+        return f"<Calibration of {len(self.tensors)} tensors on {self.samples} samples>"
+
+
+def _statistics_of(digest: str, source: Calibration | StrPath) -> Calibration:
+    calibration = source if isinstance(source, Calibration) else Calibration.load(source)
+    if calibration.source != digest:
+        where = "These statistics are" if source is calibration else f"The statistics in {source} are"
+        raise Error(f"{where} of another model. Calibrate this one.")
+    return calibration
+
+
+def _is_statistics_file(source: Any) -> bool:
+    """A safetensors file has JSON after eight bytes of length. No file of samples does."""
+    if not isinstance(source, str | os.PathLike):
+        return False
+    try:
+        with open(source, "rb") as file:
+            return file.read(10)[7:] == b'\0{"'
+    except OSError:
+        return False  # the reader of samples says what is wrong
+
+
+def is_statistics(source: Any) -> bool:
+    return isinstance(source, Calibration) or _is_statistics_file(source)
+
+
+def has_samples(calibration: Any) -> bool:
+    return calibration is not None and not is_statistics(calibration)
+
+
+def calibrate(model: Source, samples: Any, *, executor: Executor | None = None) -> Calibration:
+    """`samples` is an iterable of input dicts, arrays or tuples, or a path: an .npz, an .npy or a folder of them.
+
+    An `executor` takes the samples in shards, and gives the same statistics.
+    """
+    check_executor(executor)
+    return _calibrate(load(model), samples, executor, histograms=True)
+
+
+def _calibrate(model: Model, samples: Any, executor: Executor | None, *, histograms: bool) -> Calibration:
+    batches = read_samples(samples, model.signature.inputs)
+    with ir_context():
+        WidenFloat16()(program := model.program.copy())
+        program.sweep()
+        collector, source = Collector(program, histograms=histograms), read(program.module, header.SOURCE)
+    with waiting("Compiling for calibration"):
+        probe = Probe(program, collector.names, find_target("cpu"))
+    pending = track(batches, "Calibrating")
+    count = collect_in_shards(executor, probe, collector, pending) if executor else 0
+    for batch in pending:
+        count += batch.count
+        collector.add({name: batch.unpadded(tensor) for name, tensor in probe.run(batch.inputs).items()})
+    return Calibration(collector.tensors, count, source, tuple(batches.notices))
+
+
+def calibration_for(
+    model: Source, source: Any, executor: Executor | None = None, *, histograms: bool = True
+) -> Calibration:
+    """From statistics, a file of them, or samples. Without `histograms`, they serve only the min/max observer."""
+    model = load(model)
+    if not is_statistics(source):
+        return _calibrate(model, source, executor, histograms=histograms)
+    with ir_context():
+        return _statistics_of(read(model.program.module, header.SOURCE), source)

@@ -1,0 +1,127 @@
+"""`compile`: from a model to a `.vmfb` that is whole in itself."""
+
+import tempfile
+from pathlib import Path
+
+from pyqpipe.compiler.compilable import check_compilable
+from pyqpipe.compiler.iree_compile import iree_compile
+from pyqpipe.compiler.targets import Target, find_target
+from pyqpipe.loading import Source, load
+from pyqpipe.model import Model, header
+from pyqpipe.model.index_bounds import lookups
+from pyqpipe.session.compiled import FORMAT, Compiled
+from qpipe_dialect import ops
+from qpipe_dialect.attributes import read, write
+from qpipe_dialect.context import ir_context
+from qpipe_dialect.errors import Error
+from qpipe_dialect.tensors import dtype_of, is_tensor
+from qpipe_passes import pipeline
+from qpipe_passes.graph import NAMES, is_constant, kind, node_name
+from qpipe_passes.lower.cuda.architectures import ARCHITECTURES
+from qpipe_passes.lower.cuda.float16 import FuseFloat16
+from qpipe_passes.lower.iree_ops import PARAMETER_SCOPE
+from qpipe_passes.lower.lower import PORTABLE, Lower
+from qpipe_passes.lower.portable.averages import LowerAverages
+from qpipe_passes.lower.portable.narrow import NarrowIntegers
+from qpipe_passes.program import PARAMETERS, Program
+
+_FLAGS = (
+    "--iree-input-type=onnx",
+    "--iree-input-demote-f64-to-f32=false",
+    "--iree-opt-const-eval=false",  # the model was folded when it was loaded, and this would compile it twice
+    "--iree-llvmcpu-stack-allocation-limit=65536",
+    "--iree-llvmcpu-debug-symbols=false",
+    "--iree-vm-bytecode-module-strip-source-map=true",
+    "--iree-parameter-import-maximum-size=9223372036854775807",
+)
+_WRONG_ON_GPUS = {"AveragePool", "Conv", "ConvTranspose", "LpPool", "MaxPool"}  # where the fuse stage leaves one
+
+
+@ir_context()
+def _is_wide(program: Program) -> bool:
+    """Whether any tensor that is not a constant has 64 bits."""
+    values = (*program.body.arguments, *(result for op in program.all_ops() for result in op.results))
+    return any(is_tensor(value) and dtype_of(value).itemsize == 8 and not is_constant(value) for value in values)
+
+
+def target_for(model: Model, name: str | Target) -> Target:
+    """With no Vulkan device at hand, the model's types decide the variant."""
+    return find_target(name, wide=str(name).lower() == "vulkan" and _is_wide(model.program))
+
+
+def compile(model: Source, target: str | Target = "cpu") -> Compiled:
+    """Compiles for `target`: "cpu", "vulkan" or "cuda" for this machine, or one of the variants in docs/targets.md."""
+    model = load(model)
+    chosen, program = target_for(model, target), model.program
+    with ir_context():
+        if read(program.module, PARAMETERS) is not None:
+            raise Error("The model is already lowered. Compile the model from before the pass `lower`.")
+    return build(pipeline.run(program, "fuse"), chosen)
+
+
+def build(fused: Program, target: Target, *, plain: bool = False) -> Compiled:
+    """Compiles a program as it stands after the fuse stage. `plain` is that of the pass `lower`."""
+    check_compilable(fused, fused=True)
+    folder = tempfile.TemporaryDirectory(prefix="pyqpipe-")
+    source, weights, output = (Path(folder.name) / name for name in ("model.mlir", "model.safetensors", "model.vmfb"))
+    try:
+        with ir_context():
+            program = _lowered(fused, target, plain)
+            # IREE has another version of MLIR, and the generic form is the one that does not change.
+            source.write_text(program.module.get_asm(enable_debug_info=True, print_generic_op_form=True), "utf-8")
+            op_types = {node_name(op): kind(op) for op in program.all_ops() if op.operation.name == "torch.operator"}
+        program.store.save(weights, "")
+        notices = program.notices
+        del program  # frees the packed weights before IREE reads them
+        flags = (*_FLAGS, *target.flags, f"--iree-parameter-import={PARAMETER_SCOPE}={weights}")
+        iree_compile(source, output, flags, op_types)
+        weights.unlink()
+    except BaseException as error:
+        folder.cleanup()
+        if isinstance(error, OSError):
+            raise Error(
+                f"Cannot write to {folder.name}: {error}. Free some space, or point TMPDIR elsewhere."
+            ) from None
+        if isinstance(error, Error) and not target.wide and _is_wide(fused):
+            raise Error(f"{error} The model has 64-bit types, so first try vulkan:generic64.") from None
+        raise
+    return Compiled(output, keep=folder, notices=notices)
+
+
+def _notice_risks(program: Program, target: Target) -> None:
+    if target.api == "cpu" and target.isa == PORTABLE:
+        base = "its lowest variant" if target.faster else target.name
+        program.notices.append(f"{base} has no tuned kernels, so every op takes the portable lowering")
+    if target.subgroup:
+        program.notices.append(f"{target.name} is for one kind of device. For a file that all run, use vulkan:generic")
+    for op in program.all_ops():
+        if target.api != "cpu" and kind(op) in _WRONG_ON_GPUS:
+            program.notice(op, f"IREE's own {kind(op)} is used, which has been wrong on GPUs. Validate on the device")
+    for argument in program.body.arguments:
+        for op, checked in lookups(program, argument):
+            if not checked and isinstance(op, ops.Gather):
+                program.notice(op, "its indices are computed in the model, so one that is out of range is clamped")
+
+
+def _lowered(fused: Program, target: Target, plain: bool) -> Program:
+    halves = [FuseFloat16()] if target.isa in ARCHITECTURES else []
+    signature, program = header.signature_of(fused), pipeline.run(fused, ["layout", *halves])
+    if target.api != "cpu":
+        program = pipeline.run(program, LowerAverages())
+    if not target.wide and _is_wide(program):
+        program = pipeline.run(program, NarrowIntegers())
+        program.notices.append(f"{target.name} computes 64-bit integers in 32 bits. vulkan:generic64 has all 64")
+    _notice_risks(program, target)
+    faster = "+".join(each.isa for each in reversed(target.faster))
+    program = pipeline.run(program, Lower(target.isa, plain, "+".join(target.features), faster, target.subgroup))
+    for op in program.all_ops():
+        if kind(op).startswith("qpipe."):  # it would crash IREE
+            raise Error(f"{node_name(op)} is a {kind(op)}, which has no lowering here. Leave it out in the recipe.")
+        write(op, NAMES, None)
+    about = {
+        "qpipe.format": str(FORMAT),
+        "qpipe.signature": signature.to_json(),
+        "qpipe.target": target.name,
+    }
+    write(program.main, "iree.reflection", about)
+    return program

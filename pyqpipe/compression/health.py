@@ -1,0 +1,105 @@
+"""A quick look, after compressing, for a recipe that has ruined the model."""
+
+import itertools
+import math
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from pyqpipe.model import header
+from pyqpipe.model.summary import multiplies
+from pyqpipe.recipe import Recipe
+from pyqpipe.samples import Batch, read_samples
+from pyqpipe.simulation.errors import affordable, first_batches, layer_errors
+from pyqpipe.simulation.metrics import MIN_AGREEMENT, MIN_SNR, Comparison
+from pyqpipe.simulation.opened import Arrays, Simulation
+from pyqpipe.simulation.sites import Site, find_sites
+from qpipe_dialect.context import ir_context
+from qpipe_dialect.errors import Error
+from qpipe_passes.program import Program
+
+_FEWEST, _MOST = 8, 32  # samples
+_WORK = 1.5e11  # multiplies, which take a few seconds
+_ANSWER_BYTES = 1 << 26
+_SIGMAS, _CLEARLY_RUINED = 2.3, 0.6
+_LARGEST = 1 << 30  # bytes of weights; the simulation holds them all in float32
+_NAMED = 3
+
+
+def set_aside(samples: Any) -> tuple[Any, Any]:
+    """The samples, and something that gives their first few again."""
+    if not isinstance(samples, Iterator):
+        return samples, samples
+    first = list(itertools.islice(samples, _MOST))
+    return itertools.chain(first, samples), first
+
+
+def _float_answers(exact: Program, batches: list[Batch]) -> list[Arrays]:
+    """Of as many batches as fit in memory."""
+    model, answers, size = Simulation(exact), [], 0
+    for batch in batches:
+        answers.append(model.answer(batch))
+        if (size := size + sum(array.nbytes for array in answers[-1].values())) > _ANSWER_BYTES:
+            break
+    return answers
+
+
+def _symptom(exact: Program, compressed: Program, batches: list[Batch]) -> str | None:
+    answers = _float_answers(exact, batches)  # one model at a time is in memory
+    model, outputs = Simulation(compressed), Comparison()
+    for batch, expected in zip(batches, answers, strict=False):
+        outputs.add(model.answer(batch), expected)
+    for name, each in outputs.outputs.items():
+        if each.snr < MIN_SNR:
+            return f"the output {name} has a signal-to-noise ratio of {each.snr:.1f} dB against float"
+        # Logits with a large common offset keep their ratio when all else is lost. Few samples must not raise an alarm.
+        least = MIN_AGREEMENT.get(answers[0][name].ndim, 0) / 100
+        chance = _SIGMAS * math.sqrt(each.tops * least * (1 - least))
+        if each.same_top < min(least * each.tops - chance, _CLEARLY_RUINED * each.tops):
+            return f"the output {name} has float's top-1 answer on only {each.same_top} of {each.tops}"
+    return None
+
+
+def _advice(site: Site, recipe: Recipe) -> str:
+    weights = recipe.weights_for(site.node)
+    if weights.prune.method != "none":
+        return "prune less"
+    if weights.bits < 8 and weights.rounding == "nearest":
+        return 'set rounding = "gptq", or give those layers 8 bits'
+    if weights.bits < 8:
+        return "give those layers 8 bits"
+    if site.scales == "static":
+        return 'give those layers activations = "dynamic" or "none"'
+    return "leave those layers in float"
+
+
+def _diagnosis(exact: Program, compressed: Program, recipe: Recipe, batches: list[Batch]) -> str:
+    sites = find_sites(exact, compressed)
+    own = layer_errors(exact, compressed, sites, first_batches(batches, affordable(sites, 4, 16) // 2), follow=True).own
+    worst = sorted(sites, key=lambda site: own[site.result].snr)[:_NAMED]
+    worst = [site for site in worst if own[site.result].snr < own[worst[0].result].snr + 20]
+    search = "let `compress --target-snr 25` choose each layer's precision"
+    if not worst:
+        return "Compress less of it"
+    named = ", ".join(f"{site.node.name} ({own[site.result].snr:.1f} dB)" for site in worst)
+    return (
+        f"The worst layers, each by itself: {named}. Next, {_advice(worst[0], recipe)} in an [[override]], or {search}"
+    )
+
+
+def check(exact: Program, compressed: Program, recipe: Recipe, samples: Any) -> list[str]:
+    """Notices. A healthy model gets none."""
+    if sum(array.nbytes for array in exact.store.values()) > _LARGEST:
+        return ["a model of over 1 GiB is not tried on the samples. Validate it"]
+    with ir_context():
+        inputs = header.signature_of(exact).inputs
+        count = _WORK / max(sum(map(multiplies, exact.all_ops())), 1)
+    batches = first_batches(read_samples(samples, inputs), int(min(_MOST, max(_FEWEST, count))))
+    try:
+        if not (symptom := _symptom(exact, compressed, batches)):
+            return []
+        notice = f"this recipe has ruined the model: {symptom}. {_diagnosis(exact, compressed, recipe, batches)}"
+    except Error as error:
+        return [f"the result was not tried on the samples: {error}"]
+    warnings.warn(notice, stacklevel=3)
+    return [notice]

@@ -1,0 +1,235 @@
+"""Spells each quantized operator as DequantizeLinear, the float op, and QuantizeLinear. No type is known yet."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from pyqpipe.loading.onnx_input import graphs, opset
+from pyqpipe.loading.onnx_input.graphs import attribute, operand
+from pyqpipe.loading.onnx_input.writer import MICROSOFT, Writer
+from qpipe_dialect.errors import Error
+from qpipe_dialect.packing import unpack
+
+_UNSIGNED = {2: ir.DataType.UINT2, 4: ir.DataType.UINT4, 8: ir.DataType.UINT8}
+
+
+def is_known(node: ir.Node) -> bool:
+    """Whether `node` is one of ONNX Runtime's own ops that can be read."""
+    return node.domain == MICROSOFT and node.op_type in _SPELLINGS
+
+
+def spell_out(graph: ir.Graph) -> list[str]:
+    """Returns notices."""
+    recurrent = [node.name for node in graphs.all_nodes(graph) if node.op_type == "DynamicQuantizeLSTM"]
+    for node in graphs.all_nodes(graph):
+        if node.op_type not in _SPELLINGS:
+            continue
+        if attribute(node, "channels_last") or attribute(node, "weight_prepacked"):
+            raise Error(
+                f"{graphs.describe(node)} has a layout of one runtime's own. "
+                "Give the file that the quantizer wrote, before any runtime has optimized it."
+            )
+        node.attributes.pop("channels_last", None)
+        try:
+            operand(node, 1)  # Each has two operands at least.
+            _SPELLINGS[node.op_type](Writer(node), *node.inputs)
+        except (TypeError, ValueError, LookupError, AssertionError, ZeroDivisionError) as error:
+            raise Error(
+                f"{graphs.describe(node)} has inputs or attributes that do not fit it. Quantize the model again."
+            ) from error
+    return [f"{name}: keeps its quantized weights, but computes in float" for name in recurrent]
+
+
+def _close(w: Writer, result: ir.Value, scale: Any, zero_point: Any, like: Any, axis: int = 1) -> None:
+    if zero_point is None:
+        zero_point = w.op("CastLike", np.uint8(0), like)
+    w.give_name(result)
+    w.finish("QuantizeLinear", result, scale, zero_point, axis=axis)
+
+
+def _float_op(w: Writer, *operands: Any) -> ir.Value:
+    return w.op(w.node.op_type.removeprefix("QLinear"), *operands, **w.node.attributes)
+
+
+def _unary(w: Writer, x: Any, scale: Any, zero_point: Any, y_scale: Any, y_zero: Any = None) -> None:
+    _close(w, _float_op(w, w.dequantize(x, scale, zero_point)), y_scale, y_zero, x)
+
+
+def _softmax(w: Writer, x: Any, scale: Any, zero_point: Any, y_scale: Any, y_zero: Any = None) -> None:
+    result = w.op("Softmax", w.dequantize(x, scale, zero_point), axis=attribute(w.node, "axis", -1))
+    if attribute(w.node, "opset", 13) < 13 and (softmax := result.producer()):
+        opset.mark_flattening(softmax)
+    _close(w, result, y_scale, y_zero, x)
+
+
+def _mean(w: Writer, x: Any, scale: Any, zero_point: Any, y_scale: Any, y_zero: Any = None) -> None:
+    axes, keep = np.array(attribute(w.node, "axes", []), np.int64), attribute(w.node, "keepdims", 1)
+    _close(w, w.op("ReduceMean", w.dequantize(x, scale, zero_point), axes, keepdims=keep), y_scale, y_zero, x)
+
+
+def _binary(w: Writer, *inputs: Any) -> None:
+    scale, zero_point = (*inputs, None)[6:8]
+    _close(w, _float_op(w, w.dequantize(*inputs[:3]), w.dequantize(*inputs[3:6])), scale, zero_point, inputs[0])
+
+
+def _where(w: Writer, condition: Any, *inputs: Any) -> None:
+    result = _float_op(w, condition, w.dequantize(*inputs[:3]), w.dequantize(*inputs[3:6]))
+    _close(w, result, inputs[6], inputs[7], inputs[0])
+
+
+def _concat(w: Writer, scale: Any, zero_point: Any, *inputs: Any) -> None:
+    parts = [w.dequantize(*inputs[start : start + 3]) for start in range(0, len(inputs), 3)]
+    _close(w, _float_op(w, *parts), scale, zero_point, inputs[0])
+
+
+def _product(w: Writer, a: Any, b: Any) -> ir.Value:
+    """Worked out here if it can be: `simplify` takes a long list of scales for a weight, and would not copy it."""
+    if (first := graphs.constant(a)) is not None and (second := graphs.constant(b)) is not None:
+        return w.constant(first.astype(np.float32) * second.astype(np.float32))
+    return w.op("Mul", w.to_float(a), w.to_float(b))
+
+
+def _conv(w: Writer, *inputs: Any) -> None:
+    x, x_scale, x_zero, weight, scale, zero_point, y_scale, y_zero, bias = (*inputs, None)[:9]
+    operands = [w.dequantize(x, x_scale, x_zero), w.dequantize(weight, scale, zero_point, axis=0)]
+    if bias is not None:
+        operands.append(w.dequantize(bias, _product(w, x_scale, scale), axis=0))
+    _close(w, _float_op(w, *operands), y_scale, y_zero, x)
+
+
+def _matmul(w: Writer, *inputs: Any) -> None:
+    a, a_scale, a_zero, b, b_scale, b_zero, scale, zero_point = inputs
+    result = _float_op(w, w.dequantize(a, a_scale, a_zero, axis=-2), w.dequantize(b, b_scale, b_zero, axis=-1))
+    _close(w, result, scale, zero_point, a, axis=-2)
+
+
+def _gemm(w: Writer, *inputs: Any) -> None:
+    a, a_scale, a_zero, b, b_scale, b_zero, bias, scale, zero_point = (*inputs, None, None, None)[:9]
+    columns = 0 if attribute(w.node, "transB") else 1
+    operands = [w.dequantize(a, a_scale, a_zero), w.dequantize(b, b_scale, b_zero, axis=columns)]
+    if bias is not None:
+        step = w.op("Mul", _product(w, a_scale, b_scale), np.float32(attribute(w.node, "alpha", 1)))
+        operands.append(w.dequantize(bias, step, axis=-1))
+    if scale is None:
+        w.finish("Gemm", *operands, **w.node.attributes)
+    else:
+        _close(w, w.op("Gemm", *operands, **w.node.attributes), scale, zero_point, a)
+
+
+def _linear(w: Writer, x: ir.Value, weight: ir.Value, bias: Any) -> None:
+    if bias is None:
+        w.finish("MatMul", x, weight)
+    else:
+        w.give_name(product := w.op("MatMul", x, weight))
+        w.finish("Add", product, bias)
+
+
+def _integer_to_float(w: Writer, *inputs: Any) -> None:
+    a, b, a_scale, b_scale, a_zero, b_zero, bias = (*inputs, None, None, None)[:7]
+    x = w.op("DequantizeLinear", a, a_scale, a_zero, axis=-2)
+    _linear(w, x, w.op("DequantizeLinear", b, b_scale, b_zero, axis=-1), bias)
+
+
+def _dynamic_matmul(w: Writer, a: Any, b: Any, scale: Any, zero_point: Any = None, bias: Any = None) -> None:
+    codes = graphs.add_before(w.node, "quantize", "DynamicQuantizeLinear", [a], count=3).outputs
+    _linear(w, w.dequantize(codes[0], codes[1], codes[2]), w.dequantize(b, scale, zero_point, axis=-1), bias)
+
+
+def _lstm(w: Writer, x: Any, *inputs: Any) -> None:
+    weights = []
+    for codes, start in zip(inputs[:2], (7, 9), strict=True):
+        scale, zero_point = (w.op("Reshape", each, np.array([0, 1, -1])) for each in inputs[start : start + 2])
+        weights.append(w.op("Transpose", w.dequantize(codes, scale, zero_point), perm=[0, 2, 1]))
+    w.finish("LSTM", x, *weights, *inputs[2:7], **w.node.attributes)
+
+
+def _stored(w: Writer, value: ir.Value) -> np.ndarray:
+    if (array := graphs.constant(value)) is None:
+        raise Error(f"{graphs.describe(w.node)} must have constant weights, and {value.name!r} is computed or fed.")
+    return array
+
+
+def _unpacked(w: Writer, value: ir.Value, bits: int, shape: tuple[int, ...]) -> ir.Value:
+    """Codes whose rows were packed into bytes, each with padding of its own."""
+    packed = _stored(w, value).reshape(math.prod(shape[:-1]), -1)
+    rows = unpack(packed.reshape(-1), bits, (len(packed), packed.shape[1] * 8 // bits), np.uint8)
+    result = graphs.add_constant(w.node, "codes", rows[:, : shape[-1]].reshape(shape).astype(_UNSIGNED[bits].numpy()))
+    if len(value.uses()) == 1 and not value.is_graph_output():  # It keeps its name, for recipes.
+        value.name, name = f"{value.name}/packed", value.name
+        result.name = name
+    return result
+
+
+def _blocks(w: Writer, codes: ir.Value, scale: Any, zero_point: Any, bits: int, axis: int) -> ir.Value:
+    """Unsigned codes lie around the middle of their range, unless a zero point says otherwise."""
+    if zero_point is None:
+        zero_point = np.full(_stored(w, scale).shape, 2 ** (bits - 1), _UNSIGNED[bits].numpy())
+    elif _stored(w, zero_point).dtype == np.uint8:
+        zero_point = _unpacked(w, zero_point, bits, _stored(w, scale).shape)
+    return w.op(
+        "DequantizeLinear", codes, scale, zero_point, axis=axis, block_size=attribute(w.node, "block_size", 128)
+    )
+
+
+def _n_bits(w: Writer, x: Any, b: Any, scale: Any, zero_point: Any = None, order: Any = None, bias: Any = None) -> None:
+    depth, columns, bits = attribute(w.node, "K"), attribute(w.node, "N"), attribute(w.node, "bits", 4)
+    if order is not None and (_stored(w, order)[:depth] != np.arange(depth) // attribute(w.node, "block_size")).any():
+        raise Error(f"{graphs.describe(w.node)} reorders its blocks (g_idx). Quantize the model without that.")
+    scale = graphs.add_constant(w.node, "scale", _stored(w, scale).reshape(columns, -1))
+    if zero_point is not None and _stored(w, zero_point).dtype != np.uint8:
+        zero_point = graphs.add_constant(w.node, "zero_point", _stored(w, zero_point).reshape(columns, -1))
+    weight = _blocks(w, _unpacked(w, b, bits, (columns, depth)), scale, zero_point, bits, axis=1)
+    _linear(w, x, w.op("Transpose", weight, perm=[1, 0]), bias)
+
+
+def _gather(w: Writer, table: Any, indices: Any, scale: Any, zero_point: Any = None) -> None:
+    bits, axis = attribute(w.node, "bits", 4), attribute(w.node, "quantize_axis", 1)
+    if table.dtype == ir.DataType.UINT8:
+        *rows, width = _stored(w, table).shape
+        table = _blocks(w, _unpacked(w, table, bits, (*rows, width * 8 // bits)), scale, zero_point, bits, axis)
+    else:
+        size = attribute(w.node, "block_size", 128)
+        table = w.op("DequantizeLinear", table, scale, zero_point, axis=axis, block_size=size)
+    w.finish("Gather", table, indices, axis=attribute(w.node, "gather_axis", 0))
+
+
+def _attention(w: Writer, *inputs: Any) -> None:
+    x, weight, bias, x_scale, scale, mask, x_zero, zero_point, past = (*inputs, None, None, None, None)[:9]
+    x, weight = w.dequantize(x, x_scale, x_zero), w.dequantize(weight, scale, zero_point)
+    graphs.become(w.node, "Attention", [x, weight, bias, mask, past], **w.node.attributes)  # for `fused_ops`
+
+
+def _embeddings(w: Writer, ids: Any, segments: Any, *inputs: Any) -> None:
+    stored, mask, scales, zero_points = inputs[:5], inputs[5], inputs[6:11], inputs[11:16]
+    tables = [each[0] and w.dequantize(*each) for each in zip(stored, scales, zero_points, strict=True)]
+    graphs.become(w.node, "EmbedLayerNormalization", [ids, segments, *tables, mask], **w.node.attributes)
+
+
+def _rounding(w: Writer, *inputs: Any) -> None:
+    w.node.domain = ""
+
+
+_SPELLINGS: dict[str, Callable[..., None]] = {
+    **{f"QLinear{name}": _unary for name in ("AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid")},
+    "DequantizeLinear": _rounding,
+    "DynamicQuantizeLSTM": _lstm,
+    "DynamicQuantizeMatMul": _dynamic_matmul,
+    "GatherBlockQuantized": _gather,
+    "MatMulIntegerToFloat": _integer_to_float,
+    "MatMulNBits": _n_bits,
+    "QAttention": _attention,
+    "QEmbedLayerNormalization": _embeddings,
+    "QGemm": _gemm,
+    "QLinearAdd": _binary,
+    "QLinearConcat": _concat,
+    "QLinearConv": _conv,
+    "QLinearMatMul": _matmul,
+    "QLinearMul": _binary,
+    "QLinearReduceMean": _mean,
+    "QLinearSoftmax": _softmax,
+    "QLinearWhere": _where,
+    "QuantizeLinear": _rounding,
+}

@@ -1,0 +1,67 @@
+"""`load`: a model from ONNX, from PyTorch, or from the files that `Model.save` wrote."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from pyqpipe.loading import torch_input
+from pyqpipe.loading.onnx_import import import_model
+from pyqpipe.loading.onnx_input import read_model
+from pyqpipe.model import Model, mlir_files
+from pyqpipe.session.compiled import Compiled
+from pyqpipe.support.files import StrPath
+from qpipe_dialect.context import ir_context
+from qpipe_dialect.errors import Error
+
+Source = StrPath | onnx.ModelProto | Model
+Shapes = Mapping[str, Sequence[int]]
+
+
+def load(
+    source: Source | Any, shapes: Shapes | None = None, *, example_inputs: Any = None, dynamic_shapes: Any = None
+) -> Model:
+    """Reads ONNX (a file or a `ModelProto`), a saved `.mlir`, or PyTorch (a module, an exported program or a `.pt2`).
+
+    `shapes` fixes dynamic dimensions. A module is traced on `example_inputs`: a tensor, a tuple, or a dict by the
+    names in its `forward`. It keeps their shapes, except where `dynamic_shapes`, as in `torch.export`, frees them.
+    """
+    path = Path(source) if isinstance(source, str | os.PathLike) else None
+    if torch_input.is_torch(source) or (path and path.suffix.lower() == ".pt2"):
+        proto, notices = torch_input.to_onnx(path or source, example_inputs, dynamic_shapes)
+        model = load(proto, shapes)
+        model.program.notices[:0] = notices
+        return Model(model.program, sources=(path,) if path else ())
+    if not isinstance(source, str | os.PathLike | onnx.ModelProto | Model):
+        raise Error(
+            f"Cannot load a model from {type(source).__name__}. Give a path, an onnx.ModelProto or a torch.nn.Module."
+        )
+    if example_inputs is not None or dynamic_shapes is not None:
+        raise Error("example_inputs and dynamic_shapes are for PyTorch modules. Fix other models' sizes with shapes=.")
+    if path and path.suffix.lower() == ".vmfb":
+        raise Error(f"{path} is already compiled. Give the .onnx or .mlir file that it was made from.")
+    if isinstance(source, Model):
+        model = source
+    elif path and path.suffix.lower() == ".mlir":
+        with ir_context():
+            model = Model(mlir_files.load(path), sources=(path, mlir_files.weights_path(path)))
+    else:
+        clean = read_model(source, shapes)
+        with ir_context():
+            return Model(import_model(clean), sources=(path,) if path else (), original=path)
+    fixed = {spec.name: spec.shape for spec in model.signature.inputs}
+    if any(fixed.get(name) != tuple(shape) for name, shape in (shapes or {}).items()):
+        inputs = "; ".join(map(str, model.signature.inputs))
+        raise Error(
+            f"Shapes are fixed when the ONNX file is read, and this model has {inputs}. Start from the ONNX file."
+        )
+    return model
+
+
+def load_or_open(source: Source | Compiled) -> Model | Compiled:
+    """Like `load`, for the callers that also take a compiled model or its `.vmfb` file."""
+    if isinstance(source, str | os.PathLike) and Path(source).suffix.lower() == ".vmfb":
+        return Compiled(source)
+    return source if isinstance(source, Compiled) else load(source)

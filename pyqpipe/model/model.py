@@ -1,0 +1,63 @@
+"""A model between loading and compiling."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from pyqpipe.model import header, mlir_files
+from pyqpipe.model.onnx_export.files import save_onnx
+from pyqpipe.model.summary import Summary, summarize
+from pyqpipe.session.signature import Signature
+from pyqpipe.support.files import StrPath
+from qpipe_dialect.context import ir_context
+from qpipe_dialect.errors import Error
+from qpipe_passes.program import Program
+
+
+def check_suffix(path: Path) -> str:
+    if (suffix := path.suffix.lower()) not in (".mlir", ".onnx"):
+        raise Error(f"Cannot write {path}: a model is saved as .mlir or .onnx. For a .vmfb, compile it.")
+    return suffix
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Model:
+    """IR and its weights. No call changes a model: each returns a new one."""
+
+    program: Program
+    sources: tuple[Path, ...] = ()  # the files that it was read from, which it never overwrites
+    original: Path | None = None  # the ONNX file that it still equals
+
+    @property
+    def signature(self) -> Signature:
+        with ir_context():
+            return header.signature_of(self.program)
+
+    @property
+    def notices(self) -> tuple[str, ...]:
+        return tuple(self.program.notices)
+
+    def summary(self) -> Summary:
+        """The size before and after, the share of multiplies in integers, and each skip with its reason."""
+        with ir_context():
+            return summarize(self.program)
+
+    def save(self, path: StrPath, *, exact: bool = False) -> tuple[str, ...]:
+        """Writes `.mlir`, with a `.safetensors` file beside it, or `.onnx`. Returns notices.
+
+        ONNX Runtime runs a convolution in integers only if its bias is int32 and its result is rounded, so the ONNX
+        file adds those roundings. With `exact`, it has only the model's own, and is the file that `validate` simulates.
+        """
+        path = Path(path)
+        with ir_context():
+            if check_suffix(path) == ".onnx":
+                return save_onnx(self.program, path, exact=exact, protect=self.sources)
+            mlir_files.save(self.program, path, self.sources)
+        return ()
+
+    def __str__(self) -> str:
+        with ir_context():
+            return mlir_files.to_text(self.program)
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(map(str, side)) for side in (self.signature.inputs, self.signature.outputs))
+        return f"<Model ({inputs}) -> ({outputs})>"

@@ -1,0 +1,51 @@
+"""Run-time scales in ONNX, whose own op for them has only one scale for a whole tensor."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir
+
+from pyqpipe.model.onnx_export.builder import Builder
+from qpipe_dialect.records import MIN_SCALE
+from qpipe_dialect.tensors import shape_of
+from qpipe_passes.graph import node_name
+
+
+def as_float(builder: Builder, value: onnx_ir.Value) -> onnx_ir.Value:
+    return builder.apply("Cast", value, to=onnx_ir.DataType.FLOAT)
+
+
+def lined_up(builder: Builder, parameters: onnx_ir.Value, rank: int, wanted: int) -> onnx_ir.Value:
+    """Parameters of `rank` axes, shaped to broadcast along the first axes of a tensor of `wanted` axes."""
+    if rank in (0, wanted):
+        return parameters
+    return builder.apply("Unsqueeze", parameters, builder.tensor("axes", np.arange(rank, wanted)))
+
+
+def dynamic_quantize(builder: Builder, op: Any, values: onnx_ir.Value) -> list[onnx_ir.Value]:
+    rank, leading, apply = len(shape_of(op.input)), len(shape_of(op.scale)), builder.apply
+    if not leading:
+        return list(builder.node("DynamicQuantizeLinear", node_name(op), [values], outputs=3))
+    zero, top, floor = (builder.tensor("number", number, np.float32) for number in (0, 255, MIN_SCALE))
+    axes = builder.tensor("axes", np.arange(leading, rank))
+    low, high = (
+        apply(bound, apply(f"Reduce{bound}", values, axes, keepdims=0, noop_with_empty_axes=1), zero)
+        for bound in ("Min", "Max")
+    )
+    scale = apply("Max", apply("Div", apply("Sub", high, low), top), floor)
+    reciprocal = apply("Reciprocal", scale)
+    zero_point = apply("Clip", apply("Round", apply("Mul", apply("Neg", low), reciprocal)), zero, top)
+    steps = apply("Round", apply("Mul", values, lined_up(builder, reciprocal, leading, rank)))
+    codes = apply("Clip", apply("Add", steps, lined_up(builder, zero_point, leading, rank)), zero, top)
+    codes, zero_point = (apply("Cast", each, to=onnx_ir.DataType.UINT8) for each in (codes, zero_point))
+    return [codes, scale, zero_point]
+
+
+def dynamic_dequantize(builder: Builder, op: Any, operands: Sequence[onnx_ir.Value]) -> onnx_ir.Value:
+    rank, leading = len(shape_of(op.codes)), len(shape_of(op.scale))
+    if not leading:
+        return builder.node("DequantizeLinear", f"{node_name(op)}/DequantizeLinear", operands)[0]
+    scale, zero_point = (lined_up(builder, each, leading, rank) for each in operands[1:])
+    steps = builder.apply("Sub", as_float(builder, operands[0]), as_float(builder, zero_point))
+    return builder.apply("Mul", steps, scale)

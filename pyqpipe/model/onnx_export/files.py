@@ -1,0 +1,42 @@
+"""Writes an exported model to disk."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import onnx_ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+
+from pyqpipe.model.onnx_export.graph import Exporter
+from pyqpipe.model.onnx_export.runtimes import RuntimeExporter
+from pyqpipe.support.files import StrPath, writing
+from qpipe_passes.program import Program
+
+_ONE_FILE = 2**31 - 2**26  # protobuf holds 2 GB, and the graph needs some of it
+_SMALL_TENSOR = 4096  # shape inference must find shapes and axes in the graph itself
+
+
+def write_model(model: onnx_ir.Model, path: Path, protect: Iterable[StrPath] = (), limit: int = _ONE_FILE) -> None:
+    """Weights of over `limit` bytes in all go into a `.data` file beside it."""
+    RemoveUnusedNodesPass()(model)
+    tensors = [(value, value.const_value) for value in model.graph.initializers.values() if value.const_value]
+    if sum(tensor.nbytes for _, tensor in tensors) <= limit:
+        with writing(path, protect=protect) as (graph,):
+            onnx_ir.save(model, graph, "protobuf")
+        return
+    data_path = path.with_name(f"{path.name}.data")
+    with writing(path, data_path, protect=protect) as (graph, data), data.open("wb") as file:
+        for value, tensor in tensors:
+            if tensor.nbytes > _SMALL_TENSOR:
+                offset = file.seek(-file.tell() % _SMALL_TENSOR, 1)
+                file.write(tensor.tobytes())
+                place = data_path.name, offset, tensor.nbytes, tensor.dtype
+                value.const_value = onnx_ir.ExternalTensor(
+                    *place, shape=onnx_ir.Shape(tensor.shape.numpy()), name=str(value.name)
+                )
+        graph.write_bytes(onnx_ir.to_proto(model).SerializeToString())
+
+
+def save_onnx(program: Program, path: Path, *, exact: bool, protect: Iterable[StrPath]) -> tuple[str, ...]:
+    exporter = Exporter(program) if exact else RuntimeExporter(program)
+    write_model(exporter.export(), path, protect)
+    return tuple(exporter.notices)

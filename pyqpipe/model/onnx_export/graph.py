@@ -1,0 +1,145 @@
+"""Turns the IR, op by op, back into an ONNX graph. Values keep their names."""
+
+import json
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir
+from torch_mlir import ir
+
+from pyqpipe.model import header
+from pyqpipe.model.onnx_export.builder import Builder
+from pyqpipe.model.onnx_export.dynamic import dynamic_dequantize, dynamic_quantize
+from pyqpipe.model.onnx_export.weights import WeightExporter, least_opset
+from pyqpipe.session.signature import TensorSpec
+from qpipe_dialect import ops
+from qpipe_dialect.attributes import read
+from qpipe_dialect.errors import Error
+from qpipe_dialect.records import Quantization
+from qpipe_dialect.tensors import dtype_of, is_tensor, shape_of
+from qpipe_passes.graph import kind, name_of, node_name, onnx_attributes
+from qpipe_passes.plan.records import RANGES
+from qpipe_passes.program import Program
+
+OPSET = 21  # the first with blocks in DequantizeLinear
+_GRAPH_ATTRIBUTES = {"If": ("else_branch", "then_branch"), "Loop": ("body",), "Scan": ("body",)}
+
+
+def _describe(value: onnx_ir.Value, dtype: Any, shape: Any) -> onnx_ir.Value:
+    value.type = onnx_ir.TensorType(onnx_ir.DataType.from_numpy(np.dtype(dtype)))
+    value.shape = onnx_ir.Shape([None if size == "?" else size for size in shape])
+    return value
+
+
+def _attributes(op: Any, opset: int) -> dict[str, Any]:
+    """An empty list says nothing of its type, so that comes from the schema."""
+    attributes = {}
+    for name, value in onnx_attributes(op).items():
+        if isinstance(value, np.ndarray):
+            value = onnx_ir.tensor(value)
+        elif value == ():
+            declared = onnx.defs.get_schema(kind(op), opset).attributes[name].type
+            value = onnx_ir.Attr(name, onnx_ir.AttributeType[str(declared).rpartition(".")[2]], ())
+        attributes[name] = value
+    return attributes
+
+
+class Exporter:
+    def __init__(self, program: Program) -> None:
+        self.program, self.signature = program, header.signature_of(program)
+        self.source_opset = read(program.main, header.OPSET)
+        self.opset = max(self.source_opset, OPSET, least_opset(program))
+        graph = onnx_ir.Graph([], [], nodes=[], opset_imports={"": self.opset}, name="main")
+        self.builder = Builder(graph, (spec.name for spec in (*self.signature.inputs, *self.signature.outputs)))
+        self.values: dict[ir.Value, onnx_ir.Value] = {}
+        self.weights = WeightExporter(self.builder, program)
+        self.notices: list[str] = []
+        self.ranges: dict[str, Any] = {}
+
+    def parameters(self, name: str, quantization: Quantization) -> list[onnx_ir.Value]:
+        return [
+            self.builder.tensor(f"{name}.scale", quantization.scale, np.float32),
+            self.builder.tensor(f"{name}.zero_point", quantization.zero_point, quantization.dtype),
+        ]
+
+    def operands(self, op: Any) -> list[Any]:
+        return [self.values.get(operand) for operand in op.operands]
+
+    def onnx_op(self, op: Any) -> list[onnx_ir.Value]:
+        inputs, attributes, builder = self.operands(op), _attributes(op, self.opset), self.builder
+        if kind(op) == "GroupNormalization" and self.source_opset < 21:  # from then on, one scale for each channel
+            channels = shape_of(op.operands[0])[1] or 0
+            groups = builder.tensor("groups", np.arange(channels) * attributes["num_groups"] // channels)
+            inputs[1:] = [builder.apply("Gather", each, groups) for each in inputs[1:]]
+        for name, region in zip(_GRAPH_ATTRIBUTES.get(kind(op), ()), op.regions, strict=True):
+            attributes[name] = self.subgraph(region.blocks[0], name)
+        return list(builder.node(kind(op), node_name(op), inputs, attributes, len(op.results)))
+
+    def convert(self, op: Any) -> list[onnx_ir.Value]:
+        name = node_name(op)
+        if op.operation.name == "torch.constant.none":
+            return []
+        if kind(op) == "Constant":
+            return [self.builder.tensor(name_of(op.result) or name, self.program.array(op.result))]
+        if (value := self.weights.convert(op, self.values)) is not None:
+            return [value]
+        if isinstance(op, ops.Quantize | ops.Dequantize):
+            op_type = "QuantizeLinear" if isinstance(op, ops.Quantize) else "DequantizeLinear"
+            inputs = [self.values[op.input], *self.parameters(name, read(op, "quantization"))]
+            return list(self.builder.node(op_type, f"{name}/{op_type}", inputs))
+        if isinstance(op, ops.DynamicQuantize):
+            return dynamic_quantize(self.builder, op, self.values[op.input])
+        if isinstance(op, ops.DynamicDequantize):
+            return [dynamic_dequantize(self.builder, op, self.operands(op))]
+        if op.operation.name == "torch.operator":
+            return self.onnx_op(op)
+        raise Error(f"{name} is a {kind(op)}, which has no form in ONNX. Use the model from before the fuse stage.")
+
+    def block(self, block: ir.Block) -> list[onnx_ir.Value]:
+        *body, terminator = block
+        for op in body:
+            if ranges := read(op, RANGES):
+                self.ranges[node_name(op)] = ranges
+            for result, value in zip(op.results, self.convert(op), strict=False):
+                if not is_tensor(result):
+                    value.name = ""
+                    continue
+                self.values[result] = value
+                if not value.is_initializer():
+                    value.name = self.builder.fresh(name_of(result) or f"{value.name}.result")
+                    _describe(value, dtype_of(result), shape_of(result))
+        return self.operands(terminator)
+
+    def output(self, value: onnx_ir.Value, spec: TensorSpec) -> onnx_ir.Value:
+        """A graph's output must be a result of one of its own nodes, and no other output."""
+        node = value.producer()
+        if value.name != spec.name and (not node or node.graph is not self.builder.graph or value.is_graph_output()):
+            value = self.builder.apply("Identity", value)
+        value.name = spec.name
+        self.builder.graph.outputs.append(_describe(value, spec.dtype, spec.shape))
+        return value
+
+    def subgraph(self, block: ir.Block, name: str) -> onnx_ir.Graph:
+        outer, builder = self.builder.graph, self.builder
+        builder.graph = graph = onnx_ir.Graph([], [], nodes=[], name=name)
+        for argument in block.arguments:
+            value = onnx_ir.Value(name=builder.fresh(name_of(argument) or "input"))
+            self.values[argument] = _describe(value, dtype_of(argument), shape_of(argument))
+            graph.inputs.append(value)
+        for value, result in zip(self.block(block), block.operations[-1].operands, strict=True):
+            shape = tuple("?" if size is None else size for size in shape_of(result))
+            self.output(value, TensorSpec(builder.fresh(f"{name}.output"), dtype_of(result).name, shape))
+        builder.graph = outer
+        return graph
+
+    def export(self) -> onnx_ir.Model:
+        graph = self.builder.main
+        for argument, spec in zip(self.program.body.arguments, self.signature.inputs, strict=True):
+            self.values[argument] = _describe(onnx_ir.Value(name=spec.name), spec.dtype, spec.shape)
+            graph.inputs.append(self.values[argument])
+        for value, spec in zip(self.block(self.program.body), self.signature.outputs, strict=True):
+            self.output(value, spec)
+        version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", self.opset)])
+        about = {"qpipe.format": "1"} | ({RANGES: json.dumps(self.ranges)} if self.ranges else {})
+        return onnx_ir.Model(graph, ir_version=version, producer_name="pyqpipe", metadata_props=about)

@@ -1,0 +1,97 @@
+"""What compression did to a model."""
+
+import math
+import textwrap
+from collections import defaultdict
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from pyqpipe.model import header
+from qpipe_dialect import ops
+from qpipe_dialect.attributes import read
+from qpipe_dialect.tensors import dtype_of, shape_of
+from qpipe_passes import pipeline
+from qpipe_passes.graph import SKIP, kind, node_name, onnx_attribute
+from qpipe_passes.op_table import CONTRACTIONS
+from qpipe_passes.program import Program
+from qpipe_passes.weights.float16 import FLOAT32
+
+SKIP_HEADS = {"weight": "Not compressed", "node": "Not in integers", "float32": "Not in float16"}
+
+
+@dataclass(frozen=True)
+class Skip:
+    kind: str  # "weight" for one that is not compressed, "node" for one not in integers, "float32" if not in float16
+    name: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Multiplies are those of one call, with each dynamic dimension counted as 1."""
+
+    bytes_before: int
+    bytes_after: int
+    multiplies: int
+    integer_multiplies: int
+    skips: tuple[Skip, ...]
+    notices: tuple[str, ...]
+    dynamic: bool = False  # then attention's share grows with the real length
+
+    @property
+    def integer_share(self) -> float:
+        return self.integer_multiplies / self.multiplies if self.multiplies else 0.0
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**asdict(self), "integer_share": self.integer_share}
+
+    def __str__(self) -> str:
+        share = self.bytes_after / max(self.bytes_before, 1)
+        lines = [
+            f"Size: {self.bytes_before:,} -> {self.bytes_after:,} bytes ({share:.1%})",
+            f"Multiplies in integers: {self.integer_share:.1%}" + ", with each dynamic dimension as 1" * self.dynamic,
+        ]
+        names = defaultdict(list)
+        for skip in self.skips:
+            names[skip.kind, skip.reason].append(skip.name)
+        for (what, reason), group in names.items():
+            lines.append(f"{SKIP_HEADS[what]}, because {reason}:")
+            indents: Any = {"initial_indent": "  ", "subsequent_indent": "  "}
+            lines += textwrap.wrap(", ".join(group), 110, break_long_words=False, break_on_hyphens=False, **indents)
+        return "\n".join([*lines, *(f"Notice: {notice}" for notice in self.notices)])
+
+
+def _count(sizes: Any) -> int:
+    return math.prod(1 if size is None else size for size in sizes)
+
+
+def multiplies(op: Any) -> int:
+    if isinstance(op, ops.Attention):
+        keys = shape_of(op.key)[1 if read(op, "tokens_first")[1] else 2]
+        return (_count(shape_of(op.query)) + _count(shape_of(op.output))) * _count([keys])
+    if kind(op) not in (*CONTRACTIONS, "qpipe.matmul", "qpipe.batch_matmul", "qpipe.conv"):
+        return 0
+    source, weight, result = (shape_of(value) for value in (op.operands[0], op.operands[1], op.result))
+    if kind(op) in ("Conv", "qpipe.conv", "ConvTranspose"):
+        return _count(source if kind(op) == "ConvTranspose" else result) * _count(weight[1:])
+    return _count(result) * _count([source[0 if onnx_attribute(op, "transA") else -1]])
+
+
+def summarize(program: Program) -> Summary:
+    skips = tuple(
+        Skip("weight" if isinstance(op, (ops.Weight, *ops.CONSTEXPR)) else "node", node_name(op), reason)
+        for op in program.all_ops()
+        if (reason := read(op, SKIP))
+    )
+    skips += tuple(Skip("float32", node_name(op), reason) for op in program.all_ops() if (reason := read(op, FLOAT32)))
+    fused = pipeline.run(program, "fuse")  # counts what will really run
+    counts = [(multiplies(op), dtype_of(op.operands[0]).kind != "f") for op in fused.all_ops() if multiplies(op)]
+    return Summary(
+        read(program.module, header.SOURCE_BYTES, 0),
+        sum(array.nbytes for array in program.store.values()),
+        sum(count for count, _ in counts),
+        sum(count for count, integer in counts if integer),
+        skips,
+        tuple(fused.notices),
+        any(None in shape_of(value) for value in program.body.arguments),
+    )

@@ -1,0 +1,248 @@
+"""Recipes: presets, their changes, and which options hold for which node."""
+
+import fnmatch
+import os
+import reprlib
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from pyqpipe.recipe.files import read_toml, to_toml
+from pyqpipe.recipe.tables import CHANGES, SECTIONS, checked_keys, read_changes
+from pyqpipe.support.files import StrPath, writing
+from qpipe_dialect.errors import Error, suggest
+from qpipe_passes.plan.options import ActivationOptions, Node
+from qpipe_passes.weights.options import PruneOptions, WeightOptions
+
+FORMAT = 1
+PRESETS: dict[str, tuple[WeightOptions, ActivationOptions]] = {
+    "float": (WeightOptions(), ActivationOptions()),
+    "fp16": (WeightOptions("float16"), ActivationOptions()),
+    "w8": (WeightOptions("affine"), ActivationOptions()),
+    "w4": (WeightOptions("affine", bits=4, granularity="block", symmetric=False), ActivationOptions()),
+    "lut4": (WeightOptions("palettize", bits=4, channel_scales=True), ActivationOptions()),
+    "lut6": (WeightOptions("palettize", bits=6, channel_scales=True), ActivationOptions()),
+    "w8a8": (WeightOptions("affine"), ActivationOptions("auto")),
+    "w8a8-dynamic": (WeightOptions("affine"), ActivationOptions("dynamic")),
+}
+
+Section = Mapping[str, Any] | str | None  # a table, or just its method
+Selector = Callable[[Node], Any]  # false leaves a node alone, a table of sections changes it
+
+_LOW_BIT = ("affine", "palettize")
+_TABLE_KEYS = {"table", "channel_scales", "vector_size", "int8_table"}
+_LEFT_ALONE = {"weights": {"method": "none"}, "activations": {"scales": "none"}, "compute": "float32"}
+
+
+@dataclass(frozen=True)
+class _Options:
+    """All that holds for one node."""
+
+    weights: WeightOptions
+    activations: ActivationOptions
+    compute: str = "float32"
+
+    def changed(self, changes: Mapping[str, Any]) -> "_Options":
+        """Settings for something that is switched off switch it on."""
+        weights, activations = self.weights, self.activations
+        if asked := changes.get("weights"):
+            if weights.method == "none":
+                weights = replace(weights, method="palettize" if asked.keys() & _TABLE_KEYS else "affine")
+            if asked.get("table") in ("unique", "custom"):
+                weights = replace(weights, channel_scales=False)
+            if asked.get("method") == "none":
+                weights = replace(weights, prune=PruneOptions())
+            weights = replace(weights, **asked)
+        if asked := changes.get("prune"):
+            method = "magnitude" if weights.prune.method == "none" else weights.prune.method
+            weights = replace(weights, prune=replace(weights.prune, **{"method": method, **asked}))
+        if asked := changes.get("activations"):
+            scales = "static" if activations.scales == "none" else activations.scales
+            activations = replace(activations, **{"scales": scales, **asked})
+        return _Options(weights, activations, changes.get("compute", self.compute))
+
+    def check(self, where: str) -> None:
+        try:
+            self.weights.check()
+            if self.compute == "float16" and self.activations.scales != "none":
+                raise Error('compute = "float16" cannot go with quantized activations. Choose one.')
+        except Error as error:
+            raise Error(f"{where} cannot be built: {error}") from None
+
+
+@dataclass(frozen=True)
+class _Override:
+    name: str | None
+    op_type: str | None
+    changes: Mapping[str, Any]
+    where: str = field(compare=False)
+
+    @staticmethod
+    def read(table: object, where: str) -> "_Override":
+        entries = checked_keys(table, ("name", "op_type", *CHANGES), where)
+        name, op_type = entries.pop("name", None), entries.pop("op_type", None)
+        if not all(isinstance(each, str | None) and each != "" for each in (name, op_type)) or not (name or op_type):
+            raise Error(f"{where} needs a name or an op_type, as text, to say where it applies.")
+        if not (changes := read_changes(entries, where)):
+            raise Error(f"{where} changes nothing. Give it one of: {', '.join(CHANGES)}.")
+        return _Override(name, op_type, changes, where)
+
+    def to_dict(self) -> dict[str, Any]:
+        place = {"name": self.name, "op_type": self.op_type}
+        return {**{key: value for key, value in place.items() if value}, **read_changes(self.changes)}
+
+    def is_named(self, name: str | None) -> bool:
+        return self.name is None or (name is not None and (name == self.name or fnmatch.fnmatchcase(name, self.name)))
+
+    def applies(self, node: Node) -> bool:
+        named = self.is_named(node.name) or self.is_named(node.weight)
+        return named and (self.op_type is None or self.op_type.lower() == node.op_type.lower())
+
+    def check(self, nodes: Collection[Node], what: str) -> None:
+        if any(map(self.applies, nodes)):
+            return
+        op_types = sorted({node.op_type for node in nodes})
+        if self.op_type and self.op_type.lower() not in map(str.lower, op_types):
+            raise Error(f"The recipe's op_type {self.op_type!r} matches no {what}. {suggest(self.op_type, op_types)}")
+        of_type = [node for node in nodes if not self.op_type or node.op_type.lower() == self.op_type.lower()]
+        names = dict.fromkeys(name for node in of_type for name in (node.name, node.weight) if name)
+        hint = suggest(str(self.name).strip("*"), names)
+        raise Error(f"The recipe's name {self.name!r} matches no weight and no {self.op_type or what}. {hint}")
+
+
+class Recipe:
+    """A preset with changes. The arguments are the sections of a recipe file; see docs/recipes.md."""
+
+    def __init__(
+        self,
+        base: str = "float",
+        *,
+        compute: str | None = None,
+        weights: Section = None,
+        prune: Section = None,
+        activations: Section = None,
+        overrides: Sequence[Mapping[str, Any]] = (),
+        selector: Selector | None = None,
+    ) -> None:
+        if not isinstance(base, str) or base.lower() not in PRESETS:
+            raise Error(f"There is no preset {reprlib.repr(base)}. {suggest(str(base), PRESETS)}")
+        if not isinstance(overrides, list | tuple):
+            raise Error("Overrides are a list of tables. In a file, write [[override]] with two pairs of brackets.")
+        if selector is not None and not callable(selector):
+            raise Error(f"A selector is a function that takes a node, not {reprlib.repr(selector)}.")
+        self.base, self.selector = base.lower(), selector
+        self._changes = read_changes(
+            {"compute": compute, "weights": weights, "prune": prune, "activations": activations}
+        )
+        self._overrides = [_Override.read(table, f"[[override]] {at}") for at, table in enumerate(overrides, 1)]
+        self._common = _Options(*PRESETS[self.base]).changed(self._changes)
+        self._common.check("The recipe")
+        for override in self._overrides if len(self._overrides) == 1 else ():  # several may hold only together
+            self._common.changed(override.changes).check(override.where)
+
+    @property
+    def weights(self) -> WeightOptions:
+        """What holds where no override applies."""
+        return self._common.weights
+
+    @property
+    def activations(self) -> ActivationOptions:
+        return self._common.activations
+
+    @property
+    def uses_float16(self) -> bool:
+        """Whether any op is asked to compute in float16."""
+        return any(each.get("compute") == "float16" for each in (self._changes, *(o.changes for o in self._overrides)))
+
+    @staticmethod
+    def of(recipe: "Recipe | StrPath") -> "Recipe":
+        """From a preset's name, a file, or a Recipe."""
+        if isinstance(recipe, Recipe):
+            return recipe
+        if not isinstance(recipe, str | os.PathLike):
+            raise Error(f"A recipe is a preset's name, a TOML file or a Recipe, not {type(recipe).__name__}.")
+        is_word = isinstance(recipe, str) and not ({".", "/", os.sep} & set(recipe) or os.path.isfile(recipe))
+        return Recipe(str(recipe)) if is_word or str(recipe).lower() in PRESETS else Recipe.load(recipe)
+
+    @staticmethod
+    def from_dict(table: Mapping[str, Any], selector: Selector | None = None) -> "Recipe":
+        """From what a recipe file holds."""
+        entries = checked_keys(table, ("format", "base", *CHANGES, "override"), "The recipe")
+        if (version := entries.pop("format", FORMAT)) != FORMAT:
+            found = reprlib.repr(version)
+            raise Error(f"It has format {found}, and this pyqpipe reads format {FORMAT}. Upgrade pyqpipe.")
+        if not entries:
+            raise Error('It is empty. Start it with base = "w8a8", say.')
+        return Recipe(overrides=entries.pop("override", ()), selector=selector, **entries)
+
+    @staticmethod
+    def load(path: StrPath) -> "Recipe":
+        try:
+            return Recipe.from_dict(read_toml(Path(path)))
+        except OSError as error:
+            presets = ", ".join(PRESETS)
+            raise Error(f"Cannot read {path}: {error.strerror}. Give a TOML file or a preset: {presets}.") from None
+        except Error as error:
+            raise Error(f"{path}: {error}") from None
+
+    def to_dict(self) -> dict[str, Any]:
+        overrides = {"override": [each.to_dict() for each in self._overrides]} if self._overrides else {}
+        return {"format": FORMAT, "base": self.base, **read_changes(self._changes), **overrides}
+
+    def to_toml(self) -> str:
+        if self.selector is not None:
+            raise Error("A recipe with a selector cannot be written as TOML. Use overrides, or keep it in Python.")
+        return to_toml(self.to_dict())
+
+    def save(self, path: StrPath) -> None:
+        data = self.to_toml().encode()
+        with writing(path) as (temporary,):
+            temporary.write_bytes(data)
+
+    def with_overrides(self, *overrides: Mapping[str, Any]) -> "Recipe":
+        """A new recipe, in which these come last. `glob.escape` makes a name match only itself."""
+        table = self.to_dict()
+        return Recipe.from_dict({**table, "override": [*table.get("override", ()), *overrides]}, self.selector)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Recipe) and (self.to_dict(), self.selector) == (other.to_dict(), other.selector)
+
+    def __repr__(self) -> str:
+        return f"Recipe.from_dict({self.to_dict()}{f', {self.selector!r}' if self.selector else ''})"
+
+    def _options(self, node: Node) -> _Options:
+        options, weights = self._common, self._common.weights
+        if node.op_type == "Gather" and PRESETS[self.base][0].method in _LOW_BIT and weights.method in _LOW_BIT:
+            # With fewer bits, or one scale a row, a table that is also the output layer ruins a language model.
+            options = replace(options, weights=WeightOptions("affine", min_size=weights.min_size, prune=weights.prune))
+        applying = (override for override in self._overrides if override.applies(node))
+        for override in sorted(applying, key=lambda each: each.name is not None):  # a name beats an op type
+            options = options.changed(override.changes)
+        answer = self.selector(node) if self.selector and node.weight else True
+        if isinstance(answer, Mapping):
+            where = f"The selector's answer for {node.name}"
+            return options.changed(read_changes(checked_keys(answer, SECTIONS, where), where))
+        return options if answer else options.changed(_LEFT_ALONE)
+
+    def weights_for(self, node: Node) -> WeightOptions:
+        return self._options(node).weights
+
+    def activations_for(self, node: Node) -> ActivationOptions:
+        return self._options(node).activations
+
+    def compute_for(self, node: Node) -> str:
+        return self._options(node).compute
+
+    def check(self, nodes: Collection[Node], others: Collection[Node] = ()) -> None:
+        """Refuses an override that applies nowhere, and a node whose options cannot be built.
+
+        `nodes` have weights or multiply. Only `compute` applies to the `others`.
+        """
+        for override in self._overrides:
+            if "compute" in override.changes:
+                override.check([*nodes, *others], "node")
+            if override.changes.keys() - {"compute"}:
+                override.check(nodes, "node that has a weight")
+        for node in nodes:
+            self._options(node).check(f"The recipe for {node.name}")
