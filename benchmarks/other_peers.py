@@ -15,7 +15,7 @@ import onnx
 import peers
 from peers import Inputs, Runner
 from pyqpipe.compiler.iree_compile import iree_compile
-from pyqpipe.session.devices import cpu_device
+from pyqpipe.session.drivers import CPU
 from pyqpipe.support.files import writing
 
 OPENVINO, STOCK_IREE = "OpenVINO int8", "stock IREE int8"
@@ -55,7 +55,7 @@ class StockIree(peers.Peer):
 
     def start(self, threads: int) -> Runner:
         rt.flags.parse_flags(f"--task_worker_stack_size={4 * _IREE_STACK}")
-        context = rt.SystemContext(config=rt.Config(device=cpu_device(threads).hal))
+        context = rt.SystemContext(config=rt.Config(device=CPU.open(threads).hal))
         context.add_vm_module(rt.VmModule.mmap(context.instance, str(self.path)))
         function = context.modules.module.main
 

@@ -14,7 +14,7 @@ _HOMES = {
     "array_files": "samples.array_files",
     "compilable": "compiler.compilable",
     "compiled": "session.compiled",
-    "cuda_driver": "session.cuda_driver",
+    "cuda_driver": "session.drivers.cuda",
     "device_arrays": "session.device_arrays",
     "devices": "session.devices",
     "emulator": "compiler.emulator",

@@ -6,6 +6,7 @@ from pyqpipe.compiler import emulator
 from pyqpipe.compiler.targets import Target, find_target, missing_features
 from pyqpipe.session import Session, hardware
 from pyqpipe.session.compiled import Compiled
+from pyqpipe.session.drivers import DRIVERS, GpuDriver
 
 Runner = Session | emulator.Emulator
 
@@ -23,15 +24,16 @@ def _is_emulated(target: Target) -> bool:
 
 
 def _gpu_place(target: Target) -> Place:
-    name = hardware.gpu_name(target.api)
-    if not name:
-        return Place(obstacle=f"there is no {target.api} device; {hardware.GPU_REMEDIES[target.api]}")
-    at_hand = find_target(target.api)
+    driver = DRIVERS[target.api]
+    assert isinstance(driver, GpuDriver)
+    if obstacle := driver.obstacle(target.name):
+        return Place(obstacle=obstacle)
+    name, at_hand = driver.name, find_target(target.api)
     if target.subgroup not in (0, at_hand.subgroup):
         return Place(obstacle=f"it is for other devices than {name}")
     if target.api == "cuda" and int(target.architecture[3:]) > int(at_hand.architecture[3:]):
         return Place(obstacle=f"it is for a later GPU than {name}")
-    return Place(f"{name}, in software" if hardware.is_software(name) else name)
+    return Place(f"{name}, in software" if driver.is_software else name)
 
 
 def place_of(target: Target) -> Place:

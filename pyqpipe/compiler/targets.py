@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, replace
 
 from pyqpipe.session import hardware
+from pyqpipe.session.drivers import CUDA, VULKAN
 from pyqpipe.session.hardware import host_features
 from qpipe_dialect.errors import Error, suggest
 
@@ -119,7 +120,7 @@ def _host() -> Target:
 
 
 def _vulkan_at_hand(wide: bool) -> Target:
-    device = hardware.gpu_name("vulkan") or ""
+    device = VULKAN.name or ""
     if "NVIDIA" in device:
         return _NVIDIA
     if device.startswith("llvmpipe") and "256 bits" in device:
@@ -152,7 +153,7 @@ def find_target(name: "str | Target", *, wide: bool = False) -> Target:
     if wanted == "vulkan":
         return _vulkan_at_hand(wide)
     if wanted in ("cuda", "cuda:portable"):
-        return _cuda(hardware.cuda_architecture() or _IREE_CUDA[0], wanted != "cuda")
+        return _cuda(CUDA.architecture or _IREE_CUDA[0], wanted != "cuda")
     if found := re.fullmatch(r"cuda:sm_?([0-9]{2,3})(-portable)?", wanted):
         return _cuda(int(found[1]), bool(found[2]))
     hint = suggest(wanted, ["cpu", "vulkan", "cuda", "cuda:sm_80", "cuda:portable", "cpu:portable", *named])

@@ -12,8 +12,7 @@ from pyqpipe.session.compiled import IREE_ERRORS, iree_reason
 from pyqpipe.session.devices import Device
 from qpipe_dialect.errors import Error
 
-# DLPack's numbers for kinds of device, and for kinds of element.
-DLPACK_DEVICES = {"cpu": 1, "cuda": 2, "vulkan": 7}
+# DLPack's numbers for kinds of element.
 _DLPACK_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
 _DLPACK_BOOL = 6
 
@@ -114,7 +113,7 @@ class DeviceArray:
         return self._extremes
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return DLPACK_DEVICES[self.device.api], self.device.number
+        return self.device.dlpack_type, self.device.number
 
     def _address(self) -> int:
         capsule = self.device.hal.create_dlpack_capsule(self._view, *self.__dlpack_device__())
@@ -124,8 +123,8 @@ class DeviceArray:
         self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
     ) -> object:
         """A call has ended when it returns, so no `stream` needs to wait for it."""
-        if self.device.api == "vulkan":
-            raise BufferError("IREE's runtime cannot share Vulkan's memory. Copy the array with .numpy().")
+        if self.device.cannot_share:
+            raise BufferError(f"{self.device.cannot_share}. Copy the array with .numpy().")
         if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
             raise BufferError(f"The array is on {self.device.api}. Copy it to the host with .numpy().")
         if copy:

@@ -1,27 +1,11 @@
-"""IREE devices: a CPU with threads of its own, or a GPU."""
+"""An open IREE device. Each driver has a kind of its own."""
 
 import functools
-import math
-import os
-import threading
-import weakref
 from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
 
 import iree.runtime as rt
 import numpy as np
 from numpy.typing import DTypeLike
-
-from pyqpipe.session import cuda_driver, hardware
-
-# IREE's task executor has room for no more workers.
-MAX_THREADS = 64
-
-# The thread count reaches IREE through flags, which the whole process shares.
-_flags_lock = threading.Lock()
-
-_gpus: "weakref.WeakValueDictionary[tuple[str, int], Device]" = weakref.WeakValueDictionary()
-_gpus_lock = threading.Lock()
 
 _MEMORY, _USAGE = int(rt.MemoryType.DEVICE_LOCAL), int(rt.BufferUsage.DEFAULT)
 _STAGING_MEMORY = int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE)
@@ -34,19 +18,22 @@ _element_type = functools.cache(rt.array_interop.map_dtype_to_element_type)
 class Device:
     """An IREE device, and copies to and from it."""
 
-    def __init__(self, api: str, hal: rt.HalDevice) -> None:
-        self.api, self.hal, self.allocator = api, hal, hal.allocator
-        self._cuda = cuda_driver.Context() if api == "cuda" else None
-        self.number = self._cuda.device_number if self._cuda else 0
+    api: str
+    dlpack_type: int  # DLPack's number for this kind of device
+    number = 0  # among the devices of its kind
+    borrows = False  # whether other libraries' tensors on it are used where they are
+    cannot_share = ""  # why other libraries cannot use its memory
+    survives_fork = False
+
+    def __init__(self, hal: rt.HalDevice) -> None:
+        self.hal, self.allocator = hal, hal.allocator
 
     def current(self) -> AbstractContextManager[None]:
         """Lets this thread use the device."""
-        return self._cuda.current() if self._cuda else _ALWAYS
+        return _ALWAYS
 
     def wait_for_others(self) -> None:
         """Waits for the work that other libraries have started on the device."""
-        if self._cuda:
-            self._cuda.synchronize()
 
     def upload(self, array: np.ndarray) -> rt.HalBufferView:
         with self.current():
@@ -69,54 +56,10 @@ class Device:
         shape = view.shape
         if 0 in shape:
             return np.empty(shape, dtype)
-        # IREE's own `to_host` imports a pointer, which some Vulkan drivers refuse.
-        memory = view if self.api == "cpu" else self._copied(view, _STAGING_MEMORY, _STAGING_USAGE)
-        return memory.map().asarray(shape, rt.HalElementType.map_to_dtype(view.element_type)).astype(dtype)
+        return (
+            self._mappable(view).map().asarray(shape, rt.HalElementType.map_to_dtype(view.element_type)).astype(dtype)
+        )
 
-
-def cpu_device(threads: int) -> Device:
-    """A device that runs on the caller's thread if `threads` is 1, and otherwise on that many workers."""
-    if threads == 1:
-        driver = rt._binding.create_hal_driver("local-sync")
-    else:
-        # A plain count leaves the workers to the scheduler, which is best among other sessions, but lets them
-        # escape the process's affinity mask. A maximum pins them inside it.
-        pin = len(_allowed_cpus()) < (os.cpu_count() or 1) and threads <= _physical_cores()
-        with _flags_lock:
-            rt.flags.parse_flags(
-                f"--task_topology_group_count={0 if pin else threads}", f"--task_topology_max_group_count={threads}"
-            )
-            driver = rt._binding.create_hal_driver("local-task")
-    # Without the cache, every call allocates its scratch memory anew, and a large block is page-faulted in anew.
-    return Device("cpu", driver.create_default_device(allocators=["caching"]))
-
-
-def gpu_device(api: str) -> Device:
-    """Sessions share it, so that arrays can pass from one to another."""
-    with _gpus_lock:
-        if (device := _gpus.get((api, os.getpid()))) is None:
-            device = _gpus[api, os.getpid()] = Device(api, rt.get_driver(api).create_device(hardware.gpu(api)))
-        return device
-
-
-def usable_cores() -> int:
-    """The physical cores that this process may use, within its container's quota."""
-    cores = min(_physical_cores(), MAX_THREADS)
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return min(cores, math.ceil(int(quota) / int(period)))
-    except (OSError, ValueError):  # No such file, or the quota is "max".
-        return cores
-
-
-def _allowed_cpus() -> set[int]:
-    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
-
-
-def _physical_cores() -> int:
-    """Two threads of one core share its multipliers, so they count as one."""
-    cpus = _allowed_cpus()
-    try:
-        return len({Path(f"/sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list").read_text() for n in cpus})
-    except OSError:
-        return len(cpus)
+    def _mappable(self, view: rt.HalBufferView) -> rt.HalBuffer | rt.HalBufferView:
+        """IREE's own `to_host` imports a pointer, which some Vulkan drivers refuse."""
+        return self._copied(view, _STAGING_MEMORY, _STAGING_USAGE)

@@ -1,20 +1,16 @@
-"""What this machine has: its processor's features, and its GPUs."""
+"""This machine's processor: its features and its cores."""
 
-import ctypes
 import functools
+import math
+import os
 import platform
 import subprocess
-import sys
 from pathlib import Path
-from typing import Any
 
 import iree._runtime_libs
-import iree.runtime as rt
 
-GPU_REMEDIES = {
-    "vulkan": "install the GPU's Vulkan driver, or the software one (on Debian: mesa-vulkan-drivers and libvulkan1)",
-    "cuda": "it takes an NVIDIA GPU and its driver",
-}
+# IREE's task executor has room for no more workers.
+MAX_THREADS = 64
 
 
 def runtime_tool(name: str) -> Path:
@@ -36,34 +32,24 @@ def host_features() -> frozenset[str]:
     return frozenset(features)
 
 
-@functools.cache
-def gpu(api: str) -> dict[str, Any] | None:
-    """IREE's record of the first device of "vulkan" or "cuda". A software device comes last."""
+def usable_cores() -> int:
+    """The physical cores that this process may use, within its container's quota."""
+    cores = min(physical_cores(), MAX_THREADS)
     try:
-        devices = rt.get_driver(api).query_available_devices()
-    except (RuntimeError, ValueError, IndexError):  # no driver
-        return None
-    return min(devices, key=lambda device: is_software(device["name"]), default=None)
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return min(cores, math.ceil(int(quota) / int(period)))
+    except (OSError, ValueError):  # No such file, or the quota is "max".
+        return cores
 
 
-def gpu_name(api: str) -> str | None:
-    device = gpu(api)
-    return device["name"].partition(" (llvmpipe")[0] if device else None
+def allowed_cpus() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
 
 
-def is_software(name: str) -> bool:
-    return name.lower().startswith(("llvmpipe", "swiftshader"))
-
-
-def cuda_architecture() -> int | None:
-    """The first GPU's compute capability, such as 86. IREE does not tell it, so this asks the driver."""
-    if not gpu("cuda"):
-        return None
-    driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    device, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
-    failed = (
-        driver.cuInit(0)
-        or driver.cuDeviceGet(ctypes.byref(device), 0)
-        or driver.cuDeviceComputeCapability(ctypes.byref(major), ctypes.byref(minor), device)
-    )
-    return None if failed else 10 * major.value + minor.value
+def physical_cores() -> int:
+    """Two threads of one core share its multipliers, so they count as one."""
+    cpus = allowed_cpus()
+    try:
+        return len({Path(f"/sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list").read_text() for n in cpus})
+    except OSError:
+        return len(cpus)

@@ -2,7 +2,6 @@
 
 import numbers
 import os
-import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -11,10 +10,10 @@ from typing import Any, TypeVar
 import iree.runtime as rt
 import numpy as np
 
-from pyqpipe.session import hardware
 from pyqpipe.session.compiled import ENTRY_POINT, IREE_ERRORS, Compiled, iree_reason, map_module, vm_instance
-from pyqpipe.session.device_arrays import DLPACK_DEVICES, DeviceArray
-from pyqpipe.session.devices import MAX_THREADS, cpu_device, gpu_device, usable_cores
+from pyqpipe.session.device_arrays import DeviceArray
+from pyqpipe.session.drivers import DRIVERS
+from pyqpipe.session.hardware import MAX_THREADS, usable_cores
 from pyqpipe.session.inputs import Shape, as_array, check_mapping, check_names, check_shapes, convert
 from pyqpipe.session.signature import TensorSpec
 from pyqpipe.support.files import StrPath
@@ -50,15 +49,15 @@ class Session:
         self._model = model  # A Compiled may own the file.
         self._path = model.path if isinstance(model, Compiled) else Path(model)
         module, self.signature, self.target = map_module(self._path)
-        self._api = self.target.partition(":")[0]
-        if self._api != "cpu" and not hardware.gpu(self._api):
-            remedy = hardware.GPU_REMEDIES.get(self._api, "upgrade pyqpipe")
-            raise WrongDevice(self._path, self.target, f"there is no {self._api} device; {remedy}")
-        machine = "aarch64" if "arm64" in self.target else "x86_64" if re.search("x86|avx", self.target) else None
-        if machine not in (None, hardware.machine()):
-            raise WrongDevice(self._path, self.target, f"this processor is {hardware.machine()}")
+        api = self.target.partition(":")[0]
+        if (
+            obstacle := DRIVERS[api].obstacle(self.target)
+            if api in DRIVERS
+            else f"this pyqpipe has no driver for {api}"
+        ):
+            raise WrongDevice(self._path, self.target, obstacle)
         try:
-            self._device = cpu_device(self.threads) if self._api == "cpu" else gpu_device(self._api)
+            self._device = DRIVERS[api].open(self.threads)
             with self._device.current():
                 hal = rt.create_hal_module(vm_instance(), self._device.hal)
                 self._context = rt.VmContext(vm_instance(), [hal, module])
@@ -109,10 +108,10 @@ class Session:
             return {spec.name: array for spec, array in zip(specs, arrays, strict=True)}
         except IREE_ERRORS as error:
             failure = iree_reason(error)
-        raise Error(f"Cannot copy the inputs to the {self._api} device: {failure}. Free some of its memory.")
+        raise Error(f"Cannot copy the inputs to the {self._device.api} device: {failure}. Free some of its memory.")
 
     def _check_process(self) -> None:
-        if (self.threads > 1 or self._api != "cpu") and os.getpid() != self._process:
+        if not self._device.survives_fork and os.getpid() != self._process:
             raise Error("A Session's threads do not survive a fork. Create the Session in the process that uses it.")
 
     def _resident(self, value: Any, spec: TensorSpec) -> DeviceArray | None:
@@ -123,8 +122,8 @@ class Session:
             if value.is_shared:
                 self._device.wait_for_others()
             return value
-        place = getattr(value, "__dlpack_device__", None) if self._api == "cuda" else None
-        if place is None or tuple(place()) != (DLPACK_DEVICES["cuda"], self._device.number):
+        place = getattr(value, "__dlpack_device__", None) if self._device.borrows else None
+        if place is None or tuple(place()) != (self._device.dlpack_type, self._device.number):
             return None
         return DeviceArray.borrow(self._device, value, spec.name, spec.dtype)
 

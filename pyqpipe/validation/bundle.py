@@ -25,7 +25,8 @@ SAMPLES = 32
 _CODE = {
     "qpipe_dialect": "__init__ errors",
     "pyqpipe": "__init__ moved",
-    "pyqpipe.session": "__init__ compiled cuda_driver device_arrays devices hardware inputs session signature",
+    "pyqpipe.session": "__init__ compiled device_arrays devices hardware inputs session signature",
+    "pyqpipe.session.drivers": "__init__ base cpu cuda vulkan",
     "pyqpipe.simulation": "__init__ metrics",
     "pyqpipe.support": "__init__ files tables",
     "pyqpipe.validation": "__init__ check_bundle",

@@ -12,7 +12,7 @@ import pyqpipe
 from devices import need, runs_here
 from pyqpipe import testing
 from pyqpipe.compiler import building as compiler
-from pyqpipe.session import hardware
+from pyqpipe.session.drivers import VULKAN
 from qpipe_dialect.attributes import read, write
 from qpipe_passes.graph import kind, node_name
 from small_models import tiny
@@ -118,7 +118,7 @@ def test_a_fault_that_extra_outputs_hide_is_found_end_to_end(monkeypatch, tmp_pa
 def test_the_helper_skips_or_fails_what_cannot_run(monkeypatch):
     model = tiny()
     compiled = pyqpipe.compile(model.small, "vulkan:generic")
-    monkeypatch.setattr(hardware, "gpu", lambda api: None)
+    monkeypatch.setattr(VULKAN, "gpu", None)
     with pytest.raises(pytest.skip.Exception, match="compiled only, since there is no vulkan device"):
         testing.assert_valid(compiled, model.model, model.data)
     with pytest.raises(AssertionError, match="Nothing ran"):

@@ -16,7 +16,7 @@ from programs import Cases
 from pyqpipe.compiler import building as compiler
 from pyqpipe.compiler import ptx
 from pyqpipe.compiler.targets import find_target
-from pyqpipe.session import hardware
+from pyqpipe.session.drivers import VULKAN
 from qpipe_dialect.context import ir_context
 from qpipe_dialect.records import Quantization, Step
 from qpipe_passes import pipeline
@@ -140,7 +140,7 @@ def test_bit_fields_come_from_words_behind_a_barrier(preset):
 
 
 def test_with_no_device_the_models_types_choose_the_variant(monkeypatch):
-    monkeypatch.setattr(hardware, "gpu", lambda api: None)
+    monkeypatch.setattr(VULKAN, "gpu", None)
     for dtype, variant in (np.float16, "generic"), (np.int64, "generic64"), (np.float64, "generic64"):
         net = Net()
         model = pyqpipe.load(net.model(net.Neg(net.input("x", [4], dtype))))
@@ -153,7 +153,7 @@ def test_with_no_device_the_models_types_choose_the_variant(monkeypatch):
     [("NVIDIA H100", "nvidia"), ("llvmpipe (LLVM 15, 256 bits)", "llvmpipe"), ("Adreno (TM) 740", "generic")],
 )
 def test_the_device_chooses_the_variant(device, variant, monkeypatch):
-    monkeypatch.setattr(hardware, "gpu", lambda api: {"name": device})
+    monkeypatch.setattr(VULKAN, "gpu", {"name": device})
     assert find_target("vulkan").variant == variant
 
 

@@ -13,7 +13,7 @@ import pyqpipe
 from devices import need, runs_here
 from models import Net
 from pyqpipe import DeviceArray, Error, Session
-from pyqpipe.session.devices import cpu_device
+from pyqpipe.session.drivers import CPU
 
 TABLE = np.arange(40, dtype=np.float32).reshape(10, 4)
 INPUTS = {"x": np.arange(12, dtype=np.float32).reshape(3, 4), "ids": np.array([9, 0, 4], np.int32)}
@@ -106,7 +106,7 @@ def test_vulkan_says_that_it_cannot_share():
 
 def test_a_borrowed_tensor_is_not_copied():
     """This is how a tensor on a GPU gets in."""
-    device, memory = cpu_device(1), np.zeros(64, np.float32)
+    device, memory = CPU.open(1), np.zeros(64, np.float32)
     borrowed = DeviceArray.borrow(device, memory[-memory.ctypes.data % 64 // 4 :][:4], "x", "float32")
     memory += 1
     assert borrowed.numpy().tolist() == [1] * 4
