@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO := build/demo
 
-.PHONY: demo test test-matrix arm-runtime
+.PHONY: demo test test-matrix test-nodes op-table arm-runtime
 
 demo: .venv/demo.installed
 	$(BIN)/python samples/digits.py $(DEMO)
@@ -22,6 +22,14 @@ test: .venv/dev.installed
 # Every model in every preset. `test` takes a part in which each model meets both kinds of GPU.
 test-matrix: .venv/dev.installed
 	PYQPIPE_FULL_MATRIX=1 $(BIN)/pytest -n 2 tests/cross_target/test_matrix.py
+
+# ONNX's own node tests, with fixed and with symbolic sizes. OPTIONS='--target vulkan --op Resize' picks some.
+test-nodes: .venv/dev.installed
+	PYTHONPATH=tests $(BIN)/python -m conformance.nodes $(OPTIONS)
+
+# The table in docs/onnx.md, from the verdicts that test-nodes stored.
+op-table: .venv/dev.installed
+	PYTHONPATH=tests $(BIN)/python -m conformance.table
 
 # IREE's runtime for Arm, which qemu-user runs.
 arm-runtime: .venv/dev.installed

@@ -1,0 +1,19 @@
+"""A sample of ONNX's node tests. `make test-nodes` runs them all."""
+
+import pytest
+
+from conformance import node_cases, nodes
+from conformance.judging import RIGHT
+
+pytestmark = pytest.mark.skip(reason="needs pyqpipe's own lowering of ONNX's ops")
+
+# All have one opset, so that they share a compile.
+OPS = ("ArgMax", "Gather", "GatherND", "Gemm", "Hardmax", "Slice", "Softmax", "Tile")
+
+
+@pytest.mark.parametrize("sizes", nodes.SIZES)
+def test_a_sample_is_right(sizes):
+    tests = [test for test in node_cases.of_ops(OPS) if test.model.opset_import[0].version == 13]
+    tests = sorted((test for test in tests if "_expanded" not in test.name), key=lambda test: test.name)[::4]
+    assert len(tests) >= 12
+    assert {name: each for name, each in nodes.run(tests, sizes).items() if each.kind != RIGHT} == {}
