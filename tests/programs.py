@@ -9,8 +9,9 @@ from torch_mlir.dialects import func
 from pyqpipe import Session
 from pyqpipe.calibration.probe import returning
 from pyqpipe.compiler import build
-from pyqpipe.compiler.targets import find_target, host_features
+from pyqpipe.compiler.targets import find_target
 from pyqpipe.model import header
+from pyqpipe.session.hardware import host_features
 from pyqpipe.session.signature import Signature, TensorSpec
 from qpipe_dialect import ops, reference
 from qpipe_dialect.attributes import to_attribute, write

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from pyqpipe.compiler import build
-from pyqpipe.compiler.targets import Target
+from pyqpipe.compiler.targets import Target, backend_of
 from pyqpipe.model.summary import multiplies
 from pyqpipe.session.compiled import ENTRY_POINT, Compiled
 from pyqpipe.session.hardware import runtime_tool
@@ -94,7 +94,7 @@ def _iree_launches(sources: Path) -> Iterator[tuple[str, str]]:
 
 def profile(fused: Program, target: Target, inputs: Mapping[str, np.ndarray], threads: int) -> list[NodeTime]:
     """The slowest first."""
-    if target.api != "cpu" or target.faster:
+    if not backend_of(target).can_profile(target):
         raise Error(f"A profile needs a single CPU target, not {target.name}. Use the target cpu.")
     with tempfile.TemporaryDirectory(prefix="pyqpipe-") as folder:
         flags = (*target.flags, "--mlir-print-debuginfo", f"--iree-hal-dump-executable-sources-to={folder}")

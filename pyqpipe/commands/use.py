@@ -71,10 +71,10 @@ def targets(as_json: Json = False) -> None:
     """List what can be compiled here, what can be run, and for the rest what to install."""
     from pyqpipe.compiler import ptx
     from pyqpipe.compiler.runners import place_of
-    from pyqpipe.compiler.targets import NAMED, find_target
+    from pyqpipe.compiler.targets import BACKENDS, NAMED
     from pyqpipe.support.tables import aligned
 
-    defaults = {api: find_target(api) for api in ("cpu", "vulkan", "cuda")}
+    defaults = {api: backend.at_hand() for api, backend in BACKENDS.items()}
     places = {target.name: place_of(target) for target in (*NAMED, *defaults.values())}
     rows = [["target", "runs here"]]
     rows += [

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pyqpipe.compiler.compilable import check_compilable
 from pyqpipe.compiler.iree_compile import iree_compile
-from pyqpipe.compiler.targets import Target, find_target
+from pyqpipe.compiler.targets import Target, backend_of, find_target
 from pyqpipe.loading import Source, load
 from pyqpipe.model import Model, header
 from pyqpipe.model.index_bounds import lookups
@@ -17,11 +17,7 @@ from qpipe_dialect.errors import Error
 from qpipe_dialect.tensors import dtype_of, is_tensor
 from qpipe_passes import pipeline
 from qpipe_passes.graph import NAMES, is_constant, kind, node_name
-from qpipe_passes.lower.cuda.architectures import ARCHITECTURES
-from qpipe_passes.lower.cuda.float16 import FuseFloat16
 from qpipe_passes.lower.iree_ops import PARAMETER_SCOPE
-from qpipe_passes.lower.lower import PORTABLE, Lower
-from qpipe_passes.lower.portable.averages import LowerAverages
 from qpipe_passes.lower.portable.narrow import NarrowIntegers
 from qpipe_passes.program import PARAMETERS, Program
 
@@ -34,7 +30,6 @@ _FLAGS = (
     "--iree-vm-bytecode-module-strip-source-map=true",
     "--iree-parameter-import-maximum-size=9223372036854775807",
 )
-_WRONG_ON_GPUS = {"AveragePool", "Conv", "ConvTranspose", "LpPool", "MaxPool"}  # where the fuse stage leaves one
 
 
 @ir_context()
@@ -45,8 +40,8 @@ def _is_wide(program: Program) -> bool:
 
 
 def target_for(model: Model, name: str | Target) -> Target:
-    """With no Vulkan device at hand, the model's types decide the variant."""
-    return find_target(name, wide=str(name).lower() == "vulkan" and _is_wide(model.program))
+    """With no device at hand, the model's types may decide the variant."""
+    return find_target(name, wide=_is_wide(model.program))
 
 
 def compile(model: Source, target: str | Target = "cpu") -> Compiled:
@@ -82,21 +77,13 @@ def build(fused: Program, target: Target, *, plain: bool = False) -> Compiled:
             raise Error(
                 f"Cannot write to {folder.name}: {error}. Free some space, or point TMPDIR elsewhere."
             ) from None
-        if isinstance(error, Error) and not target.wide and _is_wide(fused):
-            raise Error(f"{error} The model has 64-bit types, so first try vulkan:generic64.") from None
+        if isinstance(error, Error) and (remedy := backend_of(target).remedy(target, wide=_is_wide(fused))):
+            raise Error(f"{error} {remedy}") from None
         raise
     return Compiled(output, keep=folder, notices=notices)
 
 
-def _notice_risks(program: Program, target: Target) -> None:
-    if target.api == "cpu" and target.isa == PORTABLE:
-        base = "its lowest variant" if target.faster else target.name
-        program.notices.append(f"{base} has no tuned kernels, so every op takes the portable lowering")
-    if target.subgroup:
-        program.notices.append(f"{target.name} is for one kind of device. For a file that all run, use vulkan:generic")
-    for op in program.all_ops():
-        if target.api != "cpu" and kind(op) in _WRONG_ON_GPUS:
-            program.notice(op, f"IREE's own {kind(op)} is used, which has been wrong on GPUs. Validate on the device")
+def _notice_clamped_indices(program: Program) -> None:
     for argument in program.body.arguments:
         for op, checked in lookups(program, argument):
             if not checked and isinstance(op, ops.Gather):
@@ -104,16 +91,14 @@ def _notice_risks(program: Program, target: Target) -> None:
 
 
 def _lowered(fused: Program, target: Target, plain: bool) -> Program:
-    halves = [FuseFloat16()] if target.isa in ARCHITECTURES else []
-    signature, program = header.signature_of(fused), pipeline.run(fused, ["layout", *halves])
-    if target.api != "cpu":
-        program = pipeline.run(program, LowerAverages())
+    backend, signature = backend_of(target), header.signature_of(fused)
+    program = pipeline.run(fused, ["layout", *backend.passes(target)])
     if not target.wide and _is_wide(program):
         program = pipeline.run(program, NarrowIntegers())
         program.notices.append(f"{target.name} computes 64-bit integers in 32 bits. vulkan:generic64 has all 64")
-    _notice_risks(program, target)
-    faster = "+".join(each.isa for each in reversed(target.faster))
-    program = pipeline.run(program, Lower(target.isa, plain, "+".join(target.features), faster, target.subgroup))
+    backend.give_notices(program, target)
+    _notice_clamped_indices(program)
+    program = pipeline.run(program, backend.lowering(target, plain=plain))
     for op in program.all_ops():
         if kind(op).startswith("qpipe."):  # it would crash IREE
             raise Error(f"{node_name(op)} is a {kind(op)}, which has no lowering here. Leave it out in the recipe.")

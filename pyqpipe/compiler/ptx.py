@@ -8,7 +8,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from pyqpipe.compiler.targets import find_target
+from pyqpipe.compiler.backend import Target
 from pyqpipe.session.compiled import Compiled
 from qpipe_dialect.errors import Error
 
@@ -29,7 +29,7 @@ def modules(compiled: Compiled) -> list[bytes]:
 
 def assemble(compiled: Compiled) -> str:
     """Says what was checked. It is an error if ptxas rejects the code."""
-    ptxas, architecture, texts = find_ptxas(), find_target(compiled.target).architecture, modules(compiled)
+    ptxas, architecture, texts = find_ptxas(), Target.of(compiled).architecture, modules(compiled)
     if not ptxas:
         return f"its PTX was not assembled; for that, {INSTALL}"
     if not texts:

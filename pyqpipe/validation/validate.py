@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from pyqpipe.compiler import compile, ptx
+from pyqpipe.compiler import compile
 from pyqpipe.compiler.building import target_for
 from pyqpipe.compiler.runners import Runner, place_of, start
-from pyqpipe.compiler.targets import Target, find_target
+from pyqpipe.compiler.targets import Target, backend_of, find_target
 from pyqpipe.loading import Source, load, load_or_open
 from pyqpipe.model import Model
 from pyqpipe.samples import Batch, Samples, read_samples
@@ -142,8 +142,9 @@ class _Validation:
                 cuts = cuts or (Cuts(subject.program) if isinstance(subject, Model) else None)
                 self.runs.append(_Run(compiled, place.device, OpByOp(cuts, target) if cuts else None))
             else:
-                assembled = f" ({ptx.assemble(compiled)})" if target.api == "cuda" else ""
-                self.reports[target.name] = TargetReport(target.name, remark=f"{place.obstacle}{assembled}")
+                checked = backend_of(target).check_without_device(compiled)
+                remark = f"{place.obstacle} ({checked})" if checked else str(place.obstacle)
+                self.reports[target.name] = TargetReport(target.name, remark=remark)
         self.simulated_to_float = Comparison()
         names = [run.target for run in self.runs]
         self.pairs = {pair: Comparison() for pair in itertools.combinations(names, 2)}

@@ -4,22 +4,30 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from torch_mlir import ir
+
 from qpipe_dialect import ops
 from qpipe_dialect.attributes import write
 from qpipe_dialect.errors import Error, suggest
 from qpipe_passes.base import Pass
 from qpipe_passes.graph import before, kind, replace, users
 from qpipe_passes.lower import guards, size_checks, variants
-from qpipe_passes.lower.cpu import select
-from qpipe_passes.lower.cpu.isa import ISAS, Isa
-from qpipe_passes.lower.cuda import select as cuda
-from qpipe_passes.lower.cuda.architectures import ARCHITECTURES, Architecture
+from qpipe_passes.lower.cpu.isa import ISAS
+from qpipe_passes.lower.cpu.select import CpuKernels
+from qpipe_passes.lower.cuda.architectures import ARCHITECTURES
+from qpipe_passes.lower.cuda.select import CudaKernels
+from qpipe_passes.lower.kernel_set import KernelSet
 from qpipe_passes.lower.portable import constants, contraction, expand, loops, rounding, windows
 from qpipe_passes.lower.state import Lowering
 from qpipe_passes.lower.tensor import Tensor
 from qpipe_passes.program import PARAMETERS, Program
 
 PORTABLE = "portable"
+KERNEL_SETS: dict[str, KernelSet] = {
+    PORTABLE: KernelSet(),
+    **{name: CpuKernels(isa) for name, isa in ISAS.items()},
+    **{name: CudaKernels(architecture) for name, architecture in ARCHITECTURES.items()},
+}
 
 _LINALG: dict[type, Callable[[Lowering, Any], Tensor | list[Tensor]]] = {
     ops.Quantize: rounding.lower_rounding,
@@ -51,30 +59,17 @@ class Lower(Pass):
     subgroup: int = 0  # the width of a GPU's subgroups, to check at load
 
     def __post_init__(self) -> None:
-        for name in (*_parts(self.faster), *([] if self.isa in (PORTABLE, *ARCHITECTURES) else [self.isa])):
+        for name in (*_parts(self.faster), *([] if self.isa in KERNEL_SETS else [self.isa])):
             if name not in ISAS:
-                raise Error(f"there is no instruction set {name!r}. {suggest(name, [PORTABLE, *ISAS, *ARCHITECTURES])}")
+                raise Error(f"there is no instruction set {name!r}. {suggest(name, KERNEL_SETS)}")
 
-    def _described(self, name: str) -> Isa:
-        return ISAS[name].spelled_out() if self.plain else ISAS[name]
-
-    def _isa_at(self, op: Any) -> Isa | None:
-        name = (self.faster and variants.isa_name_at(op)) or self.isa
-        return self._described(name) if name in ISAS else None
-
-    @property
-    def _gpu(self) -> Architecture | None:
-        found = ARCHITECTURES.get(self.isa)
-        return found.spelled_out() if found and self.plain else found
-
-    def _kernel(self, lowering: Lowering, op: Any) -> list[Tensor]:
-        """The op's results, or none if it is left to the portable lowering."""
-        if self._gpu:
-            return cuda.lower_op(lowering, self._gpu, op)
-        return select.lower_op(lowering, isa, op) if (isa := self._isa_at(op)) else []
+    def _kernels_at(self, op: ir.OpView) -> KernelSet:
+        kernels = KERNEL_SETS[(self.faster and variants.isa_name_at(op)) or self.isa]
+        return kernels.spelled_out() if self.plain else kernels
 
     def __call__(self, program: Program) -> None:
-        lowering, faster = Lowering(program), [self._described(name) for name in _parts(self.faster)]
+        lowering = Lowering(program)
+        faster = [ISAS[name].spelled_out() if self.plain else ISAS[name] for name in _parts(self.faster)]
         if self.guard:
             guards.require_features(lowering, _parts(self.guard))
         if self.subgroup:
@@ -87,15 +82,15 @@ class Lower(Pass):
                 replace(result, tensor.to_graph(result))
 
         for op in program.all_ops():
-            has_kernel = cuda.has_kernel(lowering, self._gpu, op) if self._gpu else self._isa_at(op)
-            if type(op) in _EXPANSIONS and not has_kernel:
+            kept = self._kernels_at(op).keeps_whole(lowering, op)
+            if type(op) in _EXPANSIONS and not kept:
                 with before(op):
                     for old, new in zip(op.results, _EXPANSIONS[type(op)](op), strict=True):
                         replace(old, new)
         for op in program.all_ops():
             with before(op):
                 size_checks.check_operands(op)
-                if tensors := self._kernel(lowering, op):
+                if tensors := self._kernels_at(op).lower(lowering, op):
                     substitute(op, tensors)
                 elif type(op) in _LINALG:
                     substitute(op, _LINALG[type(op)](lowering, op))

@@ -1,9 +1,11 @@
 """Picks and launches the kernel for each op."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from torch_mlir import ir
 
 from qpipe_dialect import ops
 from qpipe_dialect.attributes import read
@@ -18,6 +20,7 @@ from qpipe_passes.lower.cpu.layer_norm import LayerNormKernel
 from qpipe_passes.lower.cpu.max_pool import MaxPoolKernel
 from qpipe_passes.lower.cpu.rows import DynamicQuantizeKernel, ElementwiseKernel
 from qpipe_passes.lower.expr import minimum, product, round_up
+from qpipe_passes.lower.kernel_set import KernelSet
 from qpipe_passes.lower.portable.rounding import elementwise_operands, elementwise_steps
 from qpipe_passes.lower.state import Lowering
 from qpipe_passes.lower.tensor import Tensor, generate
@@ -91,13 +94,22 @@ _KERNELS: dict[type, Callable[[Lowering, Isa, Any], list[Tensor] | str]] = {
 }
 
 
-def lower_op(lowering: Lowering, isa: Isa, op: Any) -> list[Tensor]:
-    """The op's results, or none if it is left to the portable lowering."""
-    if kind(op) in ("Gather", "qpipe.gather"):
-        tied = products.lower_tied_gather(lowering, isa, op)
-        return tied or (lower_gather(lowering, isa, op) if isinstance(op, ops.Gather) else [])
-    results = _KERNELS[type(op)](lowering, isa, op) if type(op) in _KERNELS else []
-    if isinstance(results, str):
-        lowering.program.notice(op, f"takes the portable lowering, since {results}")
-        return []
-    return results
+@dataclass(frozen=True)
+class CpuKernels(KernelSet):
+    isa: Isa
+
+    def spelled_out(self) -> "CpuKernels":
+        return CpuKernels(self.isa.spelled_out())
+
+    def keeps_whole(self, lowering: Lowering, op: ir.OpView) -> bool:
+        return type(op) in _KERNELS
+
+    def lower(self, lowering: Lowering, op: ir.OpView) -> list[Tensor]:
+        if kind(op) in ("Gather", "qpipe.gather"):
+            tied = products.lower_tied_gather(lowering, self.isa, op)
+            return tied or (lower_gather(lowering, self.isa, op) if isinstance(op, ops.Gather) else [])
+        results = _KERNELS[type(op)](lowering, self.isa, op) if type(op) in _KERNELS else []
+        if isinstance(results, str):
+            lowering.program.notice(op, f"takes the portable lowering, since {results}")
+            return []
+        return results

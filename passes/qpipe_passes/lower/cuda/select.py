@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from torch_mlir import ir
 
 from qpipe_dialect import ops
 from qpipe_dialect.attributes import read
@@ -20,12 +21,13 @@ from qpipe_passes.lower.cuda import attention, rows, tiling
 from qpipe_passes.lower.cuda.architectures import Architecture
 from qpipe_passes.lower.cuda.contraction import ContractionKernel
 from qpipe_passes.lower.cuda.depthwise import DepthwiseKernel
-from qpipe_passes.lower.cuda.float16 import after_narrowing, before_widening
+from qpipe_passes.lower.cuda.float16 import FuseFloat16, after_narrowing, before_widening
 from qpipe_passes.lower.cuda.kernel import MOST_ELEMENTS, Kernel, Layout
 from qpipe_passes.lower.cuda.loader import Loader
 from qpipe_passes.lower.cuda.packing import Packed, pack_dense, pack_floats
 from qpipe_passes.lower.cuda.weights import Dense
 from qpipe_passes.lower.expr import Expr, minimum, product, select
+from qpipe_passes.lower.kernel_set import KernelSet
 from qpipe_passes.lower.state import Lowering
 from qpipe_passes.lower.tensor import Tensor, elementwise, generate
 
@@ -177,14 +179,21 @@ def why_portable(isa: Architecture, op: Any) -> str | None:
     return None
 
 
-def has_kernel(lowering: Lowering, isa: Architecture, op: Any) -> bool:
-    """Gives notice of an op that is left to the portable lowering."""
-    if reason := why_portable(isa, op):
-        subject = "the quantize of its input " if isinstance(op, ops.DynamicQuantize) else ""
-        lowering.program.notice(op, f"{subject}takes the portable lowering, since {reason}")
-    return not reason and type(op) in _KERNELS
+@dataclass(frozen=True)
+class CudaKernels(KernelSet):
+    architecture: Architecture
 
+    preparation = (FuseFloat16(),)
 
-def lower_op(lowering: Lowering, isa: Architecture, op: Any) -> list[Tensor]:
-    """The op's results, or none if it is left to the portable lowering."""
-    return _KERNELS[type(op)](lowering, isa, op) if has_kernel(lowering, isa, op) else []
+    def spelled_out(self) -> "CudaKernels":
+        return CudaKernels(self.architecture.spelled_out())
+
+    def keeps_whole(self, lowering: Lowering, op: ir.OpView) -> bool:
+        """Gives notice of an op that is left to the portable lowering."""
+        if reason := why_portable(self.architecture, op):
+            subject = "the quantize of its input " if isinstance(op, ops.DynamicQuantize) else ""
+            lowering.program.notice(op, f"{subject}takes the portable lowering, since {reason}")
+        return not reason and type(op) in _KERNELS
+
+    def lower(self, lowering: Lowering, op: ir.OpView) -> list[Tensor]:
+        return _KERNELS[type(op)](lowering, self.architecture, op) if self.keeps_whole(lowering, op) else []

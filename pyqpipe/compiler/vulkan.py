@@ -1,0 +1,55 @@
+"""The backend for Vulkan. docs/targets.md gives the reasons behind the flags."""
+
+from pyqpipe.compiler.backend import Target
+from pyqpipe.compiler.gpu import Gpu
+from pyqpipe.session.drivers import VULKAN
+from qpipe_passes.program import Program
+
+
+def _vulkan(name: str, subgroup: int = 0, *, wide: bool, threads: int) -> Target:
+    """IREE's own descriptions lack 8-bit storage, or assume a width of subgroups, or use matrix instructions that
+    NVIDIA's driver rejects. `wide` adds 64-bit arithmetic, which phones lack.
+    """
+    processor = (
+        f"compute = {'fp64|int64|' if wide else ''}fp32|fp16|int32|int16|int8, storage = b64|b32|b16|b8, "
+        f"subgroup = {'shuffle|arithmetic' if subgroup else 'none'}, dot = dp4xi8toi32, "
+        f"subgroup_size_choices = [{subgroup or 32}], max_workgroup_sizes = [{threads}, {threads}, 64], "
+        f"max_thread_count_per_workgroup = {threads}, max_workgroup_memory_bytes = {threads * 64}, "
+        "max_workgroup_counts = [65535, 65535, 65535]"
+    )
+    gpu = f'#iree_gpu.target<arch = "{name}", features = "spirv:v1.6,cap:Shader", wgp = <{processor}>>'
+    executable = f'#hal.executable.target<"vulkan-spirv", "vulkan-spirv-fb", {{iree_codegen.target_info = {gpu}}}>'
+    flag = f'--iree-hal-target-device=#hal.device.target<"vulkan", [{executable}]>'
+    return Target(f"vulkan:{name}", (flag,), subgroup=subgroup, wide=wide)
+
+
+_GENERIC = _vulkan("generic", wide=False, threads=256)
+_GENERIC_64 = _vulkan("generic64", wide=True, threads=256)
+_NVIDIA = _vulkan("nvidia", 32, wide=True, threads=512)
+_LLVMPIPE = _vulkan("llvmpipe", 8, wide=True, threads=512)
+
+
+class Vulkan(Gpu):
+    driver = VULKAN
+    named = (_GENERIC, _GENERIC_64, _NVIDIA, _LLVMPIPE)
+
+    def at_hand(self, *, wide: bool = False) -> Target:
+        device = self.driver.name or ""
+        if "NVIDIA" in device:
+            return _NVIDIA
+        if device.startswith("llvmpipe") and "256 bits" in device:
+            return _LLVMPIPE
+        return _GENERIC_64 if wide else _GENERIC
+
+    def give_notices(self, program: Program, target: Target) -> None:
+        if target.subgroup:
+            program.notices.append(
+                f"{target.name} is for one kind of device. For a file that all run, use {_GENERIC.name}"
+            )
+        super().give_notices(program, target)
+
+    def remedy(self, target: Target, *, wide: bool) -> str | None:
+        return f"The model has 64-bit types, so first try {_GENERIC_64.name}." if wide and not target.wide else None
+
+    def misfit(self, target: Target, device: str) -> str | None:
+        return None if target.subgroup in (0, self.at_hand().subgroup) else f"it is for other devices than {device}"
