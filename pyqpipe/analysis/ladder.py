@@ -19,8 +19,8 @@ ABOVE = ("8 bits", "run-time scales", "float input", "float16", "float32")
 
 def _eight_bits(recipe: Recipe, node: Node) -> Changes:
     weights = recipe.weights_for(node)
-    changes: Changes = {} if weights.prune.method == "none" else {"prune": "none"}
-    if weights.method in ("affine", "palettize") and (weights.bits < 8 or weights.vector_size > 1):
+    changes: Changes = {"prune": "none"} if weights.prune.is_on else {}
+    if weights.encoding.quantizes and (weights.bits < 8 or weights.vector_size > 1):
         granularity = "block" if node.op_type == "Gather" else "channel"
         wanted = {"method": "affine", "bits": 8, "granularity": granularity, "symmetric": True, "vector_size": 1}
         changes["weights"] = {key: value for key, value in wanted.items() if getattr(weights, key) != value}
@@ -33,7 +33,7 @@ def changes_at(rung: str, recipe: Recipe, node: Node) -> Changes:
     float_input = {} if scales == "none" or node.op_type == "Gather" else {"activations": "none"}
     if rung in BELOW:
         bits = int(rung[0])
-        if not node.weight or (weights.method in ("affine", "palettize") and weights.bits <= bits):
+        if not node.weight or (weights.encoding.quantizes and weights.bits <= bits):
             return {}
         coding = (
             {"method": "affine", "symmetric": False} if bits == 4 else {"method": "palettize", "channel_scales": True}
@@ -48,7 +48,9 @@ def changes_at(rung: str, recipe: Recipe, node: Node) -> Changes:
         case "float input":
             return raised | float_input
         case "float16":
-            return raised | float_input | ({"weights": "float16"} if weights.method != "none" and node.weight else {})
+            return (
+                raised | float_input | ({"weights": "float16"} if weights.encoding.compresses and node.weight else {})
+            )
         case "float32":
             compute = {"compute": "float32"} if recipe.compute_for(node) != "float32" else {}
             return float_input | compute | ({"weights": "none"} if weights.is_on and node.weight else {})

@@ -12,9 +12,9 @@ from pyqpipe.recipe import Recipe
 from qpipe_dialect import ops
 from qpipe_dialect.attributes import read, to_attribute
 from qpipe_dialect.context import ir_context
+from qpipe_passes.encodings.base import WeightOptions
 from qpipe_passes.graph import before, name_of, replace
 from qpipe_passes.program import Program
-from qpipe_passes.weights.options import WeightOptions
 from qpipe_passes.weights.plan import options_for
 from qpipe_passes.weights.uses import float_weights, weight_uses
 
@@ -37,7 +37,7 @@ def _slow_weights(program: Program, recipe: Recipe) -> dict[Any, tuple[str | Non
         uses = weight_uses(op.output)
         if uses and not any(recipe.activations_for(use.node).needs_statistics for use in uses):
             options = options_for(uses, recipe)
-            if options.wants_samples or options.method == "palettize":
+            if options.encoding.is_slow(options):
                 found[op] = name_of(op.output), options
     return found
 

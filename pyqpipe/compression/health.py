@@ -62,7 +62,7 @@ def _symptom(exact: Program, compressed: Program, batches: list[Batch]) -> str |
 
 def _advice(site: Site, recipe: Recipe) -> str:
     weights = recipe.weights_for(site.node)
-    if weights.prune.method != "none":
+    if weights.prune.is_on:
         return "prune less"
     if weights.bits < 8 and weights.rounding == "nearest":
         return 'set rounding = "gptq", or give those layers 8 bits'

@@ -24,7 +24,7 @@ from qpipe_passes.plan.options import Node
 from qpipe_passes.program import Program
 from qpipe_passes.weights.compress import Mapper
 from qpipe_passes.weights.decompress import DecompressWeights
-from qpipe_passes.weights.encoding import WeightPlan
+from qpipe_passes.weights.encoding import plan_of
 from qpipe_passes.weights.float16 import FLOAT32, LARGEST, OVERFLOWS, ComputeFloat16
 from qpipe_passes.weights.plan import options_for, plan_weights
 from qpipe_passes.weights.tie import TieWeights
@@ -46,7 +46,7 @@ def _is_on(program: Program, recipe: Recipe) -> bool:
 def prepare(program: Program, recipe: Recipe) -> list[Node]:
     """Ties weights, and refuses a recipe that does not fit the model. Returns the nodes that it can change."""
     if _is_on(program, recipe):
-        if recipe.weights.method != "float16":
+        if not recipe.weights.encoding.keeps_float16:
             WidenFloat16()(program)
             program.sweep()
         TieWeights()(program)
@@ -80,7 +80,7 @@ def choose_weights(program: Program, recipe: Recipe) -> None:
 @ir_context()
 def guide_weights(program: Program, recipe: Recipe, calibration: Any = None, mapper: Mapper = map) -> None:
     """The planned weights that samples guide are compressed at once, since the IR holds no samples."""
-    planned = (op for op in float_weights(program) if WeightPlan.of(op))
+    planned = (op for op in float_weights(program) if plan_of(op))
     if not (guided := [op for op in planned if options_for(weight_uses(op.output), recipe).wants_samples]):
         return
     if has_samples(calibration):

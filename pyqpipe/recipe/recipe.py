@@ -12,26 +12,21 @@ from pyqpipe.recipe.files import read_toml, to_toml
 from pyqpipe.recipe.tables import CHANGES, SECTIONS, checked_keys, read_changes
 from pyqpipe.support.files import StrPath, writing
 from qpipe_dialect.errors import Error, suggest
+from qpipe_passes.encodings.base import ENCODINGS, WeightOptions
 from qpipe_passes.plan.options import ActivationOptions, Node
-from qpipe_passes.weights.options import PruneOptions, WeightOptions
 
 FORMAT = 1
+_WEIGHTS = {name: options for encoding in ENCODINGS.values() for name, options in encoding.presets.items()}
+_INT8 = _WEIGHTS["w8"]
 PRESETS: dict[str, tuple[WeightOptions, ActivationOptions]] = {
-    "float": (WeightOptions(), ActivationOptions()),
-    "fp16": (WeightOptions("float16"), ActivationOptions()),
-    "w8": (WeightOptions("affine"), ActivationOptions()),
-    "w4": (WeightOptions("affine", bits=4, granularity="block", symmetric=False), ActivationOptions()),
-    "lut4": (WeightOptions("palettize", bits=4, channel_scales=True), ActivationOptions()),
-    "lut6": (WeightOptions("palettize", bits=6, channel_scales=True), ActivationOptions()),
-    "w8a8": (WeightOptions("affine"), ActivationOptions("auto")),
-    "w8a8-dynamic": (WeightOptions("affine"), ActivationOptions("dynamic")),
+    **{name: (_WEIGHTS[name], ActivationOptions()) for name in sorted(_WEIGHTS)},
+    "w8a8": (_INT8, ActivationOptions("auto")),
+    "w8a8-dynamic": (_INT8, ActivationOptions("dynamic")),
 }
 
 Section = Mapping[str, Any] | str | None  # a table, or just its method
 Selector = Callable[[Node], Any]  # false leaves a node alone, a table of sections changes it
 
-_LOW_BIT = ("affine", "palettize")
-_TABLE_KEYS = {"table", "channel_scales", "vector_size", "int8_table"}
 _LEFT_ALONE = {"weights": {"method": "none"}, "activations": {"scales": "none"}, "compute": "float32"}
 
 
@@ -47,15 +42,13 @@ class _Options:
         """Settings for something that is switched off switch it on."""
         weights, activations = self.weights, self.activations
         if asked := changes.get("weights"):
-            if weights.method == "none":
-                weights = replace(weights, method="palettize" if asked.keys() & _TABLE_KEYS else "affine")
-            if asked.get("table") in ("unique", "custom"):
-                weights = replace(weights, channel_scales=False)
-            if asked.get("method") == "none":
-                weights = replace(weights, prune=PruneOptions())
-            weights = replace(weights, **asked)
+            if not weights.encoding.compresses:
+                chosen = (name for name, encoding in ENCODINGS.items() if encoding.keys & asked.keys())
+                weights = replace(weights, method=next(chosen, _INT8.method))
+            implied = {key: value for each in ENCODINGS.values() for key, value in each.implied(asked).items()}
+            weights = replace(weights, **(implied | asked))
         if asked := changes.get("prune"):
-            method = "magnitude" if weights.prune.method == "none" else weights.prune.method
+            method = weights.prune.method if weights.prune.is_on else "magnitude"
             weights = replace(weights, prune=replace(weights.prune, **{"method": method, **asked}))
         if asked := changes.get("activations"):
             scales = "static" if activations.scales == "none" else activations.scales
@@ -213,9 +206,9 @@ class Recipe:
 
     def _options(self, node: Node) -> _Options:
         options, weights = self._common, self._common.weights
-        if node.op_type == "Gather" and PRESETS[self.base][0].method in _LOW_BIT and weights.method in _LOW_BIT:
+        if node.op_type == "Gather" and PRESETS[self.base][0].encoding.quantizes and weights.encoding.quantizes:
             # With fewer bits, or one scale a row, a table that is also the output layer ruins a language model.
-            options = replace(options, weights=WeightOptions("affine", min_size=weights.min_size, prune=weights.prune))
+            options = replace(options, weights=replace(_INT8, min_size=weights.min_size, prune=weights.prune))
         applying = (override for override in self._overrides if override.applies(node))
         for override in sorted(applying, key=lambda each: each.name is not None):  # a name beats an op type
             options = options.changed(override.changes)

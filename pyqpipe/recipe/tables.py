@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal
 import numpy as np
 
 from qpipe_dialect.errors import Error, suggest
+from qpipe_passes.encodings.base import ENCODINGS, PruneOptions, WeightOptions
 from qpipe_passes.plan.options import ActivationOptions
-from qpipe_passes.weights.options import PruneOptions, WeightOptions
 
 Compute = Literal["float32", "float16"]
 
@@ -29,6 +29,8 @@ _PRUNES_BY = {"sparsity": "magnitude", "block_size": "magnitude", "threshold": "
 @functools.cache
 def _hints(section: str) -> dict[str, Any]:
     hints = typing.get_type_hints(SECTIONS[section][0], include_extras=True)
+    if SECTIONS[section][0] is WeightOptions:
+        hints["method"] = Literal[tuple(ENCODINGS)]
     return {key: hint for key, hint in hints.items() if key not in SECTIONS}
 
 

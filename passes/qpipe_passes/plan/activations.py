@@ -24,7 +24,7 @@ from qpipe_passes.plan.options import ActivationOptions, Choices
 from qpipe_passes.plan.records import COVERED_BY, DYNAMIC, GROUPS, OPERANDS, RESULT, SPARE, Groups
 from qpipe_passes.plan.sharing import Share
 from qpipe_passes.program import Program
-from qpipe_passes.weights.encoding import WeightPlan
+from qpipe_passes.weights.encoding import plan_of
 
 
 def _why_not_rounded(contraction: Contraction, choices: Choices) -> str | None:
@@ -36,14 +36,13 @@ def _why_not_rounded(contraction: Contraction, choices: Choices) -> str | None:
         return f"its sums of {contraction.depth} products could overflow int32"
     if integer_form(weight, contraction.output_axis):
         return None
-    plan = WeightPlan.of(producer(weight))
+    plan = plan_of(producer(weight))
     if plan is None and not isinstance(producer(weight), ops.CONSTEXPR):
         return "its weight is not quantized"
     if plan and plan.is_integer(contraction.output_axis):
         return None
     asked = choices.weights_for(node_of(contraction.op))
-    by_default = asked.method == "affine" and asked.granularity is None
-    if by_default and any(kind(user) == "Gather" for user in users(weight)):
+    if asked.encoding.picks_blocks(asked) and any(kind(user) == "Gather" for user in users(weight)):
         return "its weight is also an embedding table in blocks, and integer sums need one scale for each channel"
     return None
 

@@ -20,6 +20,7 @@ from qpipe_dialect.store import WeightStore
 from qpipe_dialect.tensors import shape_of
 from qpipe_passes.channel_weights import by_channels, has_outputs_first, input_axis, mean_result
 from qpipe_passes.dynamic import separable_axes
+from qpipe_passes.encodings.base import WeightPlan
 from qpipe_passes.graph import kind, name_of, onnx_attribute, onnx_op, producer, set_name, users
 from qpipe_passes.numerics.channels import Channels
 from qpipe_passes.numerics.equalization import Layer, Scaling, Weights
@@ -33,7 +34,7 @@ from qpipe_passes.plan.options import ActivationOptions, Choices
 from qpipe_passes.plan.records import DYNAMIC, MEANS
 from qpipe_passes.plan.sharing import codes_for, observe
 from qpipe_passes.program import Program
-from qpipe_passes.weights.encoding import WeightPlan
+from qpipe_passes.weights.encoding import plan_of
 
 # Run-time scales cost a pass over floats. They are for a layer that is noisier than this, and that they help this much.
 _POOR_DB, _LEAST_GAIN_DB = 20, 6
@@ -45,15 +46,15 @@ def _decibels(signal: float, noise: float) -> float:
 
 
 def _integer_plan(contraction: Contraction) -> WeightPlan | None:
-    plan = WeightPlan.of(producer(contraction.weight))
+    plan = plan_of(producer(contraction.weight))
     return plan if plan and plan.is_integer(contraction.output_axis) else None
 
 
 def _can_scale(op: Any) -> bool:
     """Whether the op has a weight to itself, whose encoding any values suit."""
     weight = producer(op.operands[1])
-    plan = WeightPlan.of(weight) if isinstance(weight, ops.Weight) else None
-    return plan is not None and plan.method == "affine" and len(list(weight.output.uses)) == 1
+    plan = plan_of(weight) if isinstance(weight, ops.Weight) else None
+    return plan is not None and plan.encoding.takes_smoothing and len(list(weight.output.uses)) == 1
 
 
 def _scaled(store: WeightStore, key: str, factors: np.ndarray) -> np.ndarray:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal, Protocol
 
-from qpipe_passes.weights.options import WeightOptions
+from qpipe_passes.encodings.base import WeightOptions
 
 
 @dataclass(frozen=True)

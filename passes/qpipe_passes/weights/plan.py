@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,46 +10,23 @@ import numpy as np
 from qpipe_dialect import ops
 from qpipe_dialect.attributes import write
 from qpipe_dialect.errors import Error
-from qpipe_dialect.packing import packed_size
 from qpipe_dialect.tensors import dtype_of, static_shape
 from qpipe_dialect.weight_ops import Cast, SparseToDense
+from qpipe_passes.encodings.base import WOULD_GROW, PruneOptions, WeightOptions, WeightPlan
+from qpipe_passes.encodings.parts import Readers
 from qpipe_passes.graph import SKIP, kind, node_name
-from qpipe_passes.numerics.palettes import palettize_with, unique_bits
 from qpipe_passes.op_table import MASK_VALUE, Axes
 from qpipe_passes.plan.options import Choices
 from qpipe_passes.program import Program
 from qpipe_passes.weights.compress import substitute
-from qpipe_passes.weights.encode import Encoded
-from qpipe_passes.weights.encoding import WeightPlan
-from qpipe_passes.weights.options import AFFINE_BLOCK, MIN_SIZE, PruneOptions, WeightOptions
+from qpipe_passes.weights.encoding import attach
 from qpipe_passes.weights.uses import Use, float_weights, readers, weight_uses
 
-_WOULD_GROW = "its encoding would be no smaller"
-
-
-def _bits(options: WeightOptions) -> int:
-    return {"none": 32, "float16": 16}.get(options.method, options.bits)
-
-
-def _block(program: Program, op: Any, uses: list[Use], options: WeightOptions) -> tuple[int, ...]:
-    shape, axes = static_shape(op.output), uses[0].axes
-    block = [0] * len(shape)
-    if options.method == "palettize":
-        block[axes.output] = options.table_group if options.table_group < shape[axes.output] else 0
-    elif options.method == "affine":
-        in_blocks = options.block_size or any(use.node.op_type == "Gather" for use in uses)
-        granularity, size = options.granularity or ("block" if in_blocks else "channel"), options.block_size
-        if granularity == "channel" and any(use.axes.output != axes.output for use in uses):
-            program.notice(op, "has one scale, since its readers disagree on the channel axis")
-        elif granularity != "tensor":
-            block[axes.output] = 1
-        if granularity == "block" and (size or AFFINE_BLOCK) < shape[axes.input]:
-            block[axes.input] = size or AFFINE_BLOCK
-    return tuple(block)
+MIN_SIZE = 2048
 
 
 def _with_pruning(plan: WeightPlan, prune: PruneOptions, axes: Axes) -> WeightPlan:
-    if prune.method == "none":
+    if not prune.is_on:
         return plan
     levels = {
         "threshold": (prune.threshold, 1),
@@ -61,19 +39,16 @@ def _with_pruning(plan: WeightPlan, prune: PruneOptions, axes: Axes) -> WeightPl
 
 
 def _draft(program: Program, op: Any, uses: list[Use], options: WeightOptions) -> WeightPlan:
-    plan = WeightPlan(options.method, _bits(options), _block(program, op, uses, options))
-    if options.method == "affine":
-        plan = replace(plan, symmetric=options.symmetric, signed=options.signed)
-    elif options.method == "palettize":
-        keys = ("table", "channel_scales", "vector_size", "int8_table")
-        plan = replace(plan, output_axis=uses[0].axes.output, **{key: getattr(options, key) for key in keys})
+    axes, look_up = uses[0].axes, any(use.node.op_type == "Gather" for use in uses)
+    agree, notice = all(use.axes.output == axes.output for use in uses), partial(program.notice, op)
+    plan = options.encoding.draft(
+        options, Readers(static_shape(op.output), axes.output, axes.input, agree, look_up, notice)
+    )
     prune = options.prune
-    if prune.method == "none" and any(
-        isinstance(part, SparseToDense) for part in (op, *(x.owner for x in op.operands))
-    ):
+    if not prune.is_on and any(isinstance(part, SparseToDense) for part in (op, *(x.owner for x in op.operands))):
         prune = PruneOptions("threshold", threshold=0)  # what an earlier call pruned stays pruned
         replace(options, prune=prune).check()
-    return _with_pruning(plan, prune, uses[0].axes)
+    return _with_pruning(plan, prune, axes)
 
 
 def _fit(plan: WeightPlan, weight: np.ndarray) -> WeightPlan | str:
@@ -83,41 +58,33 @@ def _fit(plan: WeightPlan, weight: np.ndarray) -> WeightPlan | str:
         return "it holds NaN or infinity"
     if largest > MASK_VALUE:
         return "it holds values that stand for infinity, as a mask does"
-    if plan.method == "float16" and (largest > np.finfo(np.float16).max or 0 < largest < np.finfo(np.float16).tiny):
-        return "its values would overflow float16" if largest > 1 else "its values would underflow float16"
     if plan.prune == "n:m" and plan.prune_run > weight.shape[plan.prune_axis]:
-        if plan.method == "none":
+        if not plan.encoding.compresses:
             return f"it has fewer than m = {plan.prune_run} channels"
         plan = replace(plan, prune="none")
-    kept = plan.kept(weight) if plan.method == "none" or plan.table == "unique" else None
-    if plan.method == "none" and kept is not None:
-        return plan if packed_size(kept.size, 1) + 4 * np.count_nonzero(kept) < weight.nbytes else _WOULD_GROW
-    if plan.table == "unique":
-        bits = unique_bits(weight if kept is None else weight * kept, plan.grouping, pruned=kept is not None)
-        if not bits or bits > plan.bits:
-            return f"it has more than {2**plan.bits} distinct values"
-        plan = replace(plan, bits=bits)
-    return plan if plan.table == "custom" or plan.dense_bytes(weight.shape) < weight.nbytes else _WOULD_GROW
+    return plan.encoding.fit(plan, weight)
 
 
-def _apply_custom(program: Program, op: Any, plan: WeightPlan, function: Any) -> str | None:
-    """A function cannot stand in the IR, so its tables are made at once."""
-    weight = program.array(op.output)
+def _settle(
+    program: Program, op: Any, plan: WeightPlan, options: WeightOptions, weight: np.ndarray
+) -> WeightPlan | str | None:
+    """A user's function cannot stand in the IR, so a plan that needs one is carried out at once."""
     try:
-        indices, tables = palettize_with(function, weight, plan.grouping)
+        done = plan.encoding.encode_at_once(weight, plan, options)
     except Error as error:
         raise Error(f"{node_name(op)}: {error}") from None
-    plan = replace(plan, bits=tables.entries.shape[1].bit_length() - 1)
-    if plan.dense_bytes(weight.shape) >= weight.nbytes:
-        return _WOULD_GROW
-    substitute(program, op, plan, Encoded(indices, tables=tables))
+    if done is None:
+        return plan
+    if plan.encoding.size(done[0], weight.shape) >= weight.nbytes:
+        return WOULD_GROW
+    substitute(program, op, *done)
     return None
 
 
 def options_for(uses: list[Use], choices: Choices) -> WeightOptions:
     """A shared weight is stored once, as its most exacting reader asks. Among equals, an embedding has the say."""
     wishes = (choices.weights_for(use.node) for use in sorted(uses, key=lambda use: use.node.op_type != "Gather"))
-    return max(wishes, key=lambda wish: (_bits(wish) / wish.vector_size, wish.prune.method == "none"))
+    return max(wishes, key=lambda wish: (wish.encoding.bits(wish) / wish.vector_size, not wish.prune.is_on))
 
 
 def _decide(program: Program, op: Any, choices: Choices) -> WeightPlan | str | None:
@@ -142,16 +109,16 @@ def _decide(program: Program, op: Any, choices: Choices) -> WeightPlan | str | N
     if size <= least:
         return f"it has at most {least} elements (min_size)"
     draft = _draft(program, op, uses, options)
-    plan = _fit(draft, program.array(op.output))
+    plan = _fit(draft, weight := program.array(op.output))
     if isinstance(plan, str):
         return plan
     if plan.prune != draft.prune:
         program.notice(op, f"is not pruned, since it has fewer than m = {plan.prune_run} channels")
     if len({(wish.method, wish.bits, wish.prune) for wish in wishes}) > 1:
         program.notice(op, f"is shared, and is stored once as {uses[wishes.index(options)].node.name} asks")
-    if plan.bits < 8 and plan.table != "unique" and any(use.node.op_type == "Gather" for use in uses):
+    if plan.bits < 8 and not plan.encoding.is_lossless(plan) and any(use.node.op_type == "Gather" for use in uses):
         program.notice(op, f"is an embedding table in {plan.bits} bits, which often ruins a model; validate it")
-    return _apply_custom(program, op, plan, options.function) if plan.table == "custom" else plan
+    return _settle(program, op, plan, options, weight)
 
 
 def plan_weights(program: Program, choices: Choices) -> None:
@@ -159,5 +126,5 @@ def plan_weights(program: Program, choices: Choices) -> None:
         decision = _decide(program, op, choices)
         write(op, SKIP, decision if isinstance(decision, str) else None)
         if isinstance(decision, WeightPlan):
-            decision.attach(op)
+            attach(decision, op)
     program.sweep()

@@ -157,7 +157,7 @@ def test_weights_that_took_long_are_used_again(monkeypatch):
     mixed = recipe.with_overrides({"name": "two", "weights": "none"})
     expected = pyqpipe.inspect(pyqpipe.compress(chain(), mixed)).weights
     builder.build(recipe)
-    monkeypatch.setattr("qpipe_passes.weights.encode.make_tables", None)
+    monkeypatch.setattr("qpipe_passes.encodings.palettes.make_tables", None)
     assert pyqpipe.inspect(builder.build(mixed)).weights == expected
 
 

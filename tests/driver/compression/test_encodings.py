@@ -13,7 +13,7 @@ from pyqpipe.analysis.inspection import inspect
 from qpipe_dialect.context import ir_context
 from qpipe_dialect.weight_ops import integer_form, integer_parts
 from qpipe_passes.graph import node_name
-from qpipe_passes.weights.encoding import WeightPlan
+from qpipe_passes.weights.encoding import plan_of
 from qpipe_passes.weights.uses import float_weights
 from quantized import decoded
 
@@ -145,7 +145,7 @@ def test_integer_form_agrees_with_the_plan(built):
     model, recipe, small = built
     planned = pyqpipe.compress(model, recipe, plan_only=True)
     with ir_context():
-        plans = {node_name(op): WeightPlan.of(op) for op in float_weights(planned.program)}
+        plans = {node_name(op): plan_of(op) for op in float_weights(planned.program)}
         assert {name for name, plan in plans.items() if plan and plan.is_integer(1)} == INTEGER
         for op in float_weights(small.program):
             assert integer_form(op.output, 1) == (node_name(op) in INTEGER)

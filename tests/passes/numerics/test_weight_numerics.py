@@ -8,12 +8,12 @@ import pytest
 
 from qpipe_dialect.blocks import spread
 from qpipe_dialect.packing import pack, unpack
+from qpipe_passes.encodings.base import WeightPlan
 from qpipe_passes.numerics import clustering, moments, pruning
 from qpipe_passes.numerics.affine import Codes, parameters, quantize_weight, weight_parameters
 from qpipe_passes.numerics.gptq import Feedback, Layout
 from qpipe_passes.numerics.palettes import Grouping, make_tables, nearest_indices
 from qpipe_passes.weights.encode import Job, encode_weight
-from qpipe_passes.weights.encoding import WeightPlan
 
 
 @pytest.mark.parametrize(

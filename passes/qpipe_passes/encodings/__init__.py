@@ -1,0 +1,6 @@
+"""The ways to store a weight. Each is one object in one file, and importing it here registers it."""
+
+from qpipe_passes.encodings import affine as affine
+from qpipe_passes.encodings import float16 as float16
+from qpipe_passes.encodings import palettes as palettes
+from qpipe_passes.encodings import plain as plain
