@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import fields
-from typing import Any
+from typing import Any, Generic, TypeVar, cast, overload
 
 import numpy as np
 from torch_mlir import ir
@@ -10,6 +10,8 @@ from torch_mlir.dialects import ext
 
 from qpipe_dialect.errors import Error
 from qpipe_dialect.records import Quantization, Step, Window
+
+T = TypeVar("T")
 
 
 class Qpipe(ext.Dialect, name="qpipe"):
@@ -93,3 +95,23 @@ def write(op: ir.OpView, name: str, value: Any) -> None:
         op.attributes[name] = to_attribute(value)
     elif name in op.attributes:
         del op.attributes[name]
+
+
+class Attribute(Generic[T]):
+    """An attribute as a typed field of an op's class. It has the field's name, unless `name` gives another."""
+
+    @overload
+    def __init__(self, *, name: str = "") -> None: ...
+    @overload
+    def __init__(self, default: T, name: str = "") -> None: ...
+    def __init__(self, default: T | None = None, name: str = "") -> None:
+        self.default, self.name = default, name
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = self.name or name
+
+    def __get__(self, op: ir.OpView | None, owner: type) -> T:
+        return cast(T, self if op is None else read(op, self.name, self.default))
+
+    def __set__(self, op: ir.OpView, value: T) -> None:
+        write(op, self.name, value)

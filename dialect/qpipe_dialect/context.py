@@ -26,7 +26,7 @@ def _identity_hash(op: ir.Operation) -> int:
 @functools.cache
 def _context() -> ir.Context:
     # The bindings compare ops by identity but hash their content, so a set would lose an op when a pass changes it.
-    ir._OperationBase.__hash__ = _identity_hash
+    ir._OperationBase.__hash__ = _identity_hash  # type: ignore[method-assign, assignment]
     for name in _WITHOUT_MODULES:
         sys.modules.setdefault(module := f"torch_mlir.dialects.{name}", ModuleType(module))
     context = ir.Context()

@@ -1,34 +1,39 @@
 """The ops of the `qpipe` dialect. `verifiers` holds their rules, and `reference` their meaning in NumPy."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch_mlir import ir
-from torch_mlir.dialects import ext
 
 from qpipe_dialect import verifiers
-from qpipe_dialect.attributes import QuantizationAttr, WindowAttr, read
-from qpipe_dialect.base import Op
-from qpipe_dialect.records import BINARY_STEPS, RESIDUAL_STEPS
+from qpipe_dialect.base import Op, Operand, OptionalAttribute, Result
+from qpipe_dialect.records import BINARY_STEPS, RESIDUAL_STEPS, Quantization, Step, Window
 from qpipe_dialect.tensors import dtype_of
 from qpipe_dialect.weight_ops import CONSTEXPR as CONSTEXPR
 from qpipe_dialect.weight_ops import AffineDequantize as AffineDequantize
 from qpipe_dialect.weight_ops import Weight as Weight
 
-# The builders take an empty array for a missing one, so it has to be the default.
-_STEPS = ext.attribute(default_factory=lambda: ir.ArrayAttr.get([]))
-
 
 class WithExtras(Op):
+    input: Operand
+    vectors: Sequence[Operand]
+    residual: Operand | None
+    output: Result
+    epilogue: tuple[Step, ...]
+    quantization = OptionalAttribute[Quantization | None]()  # of the input
+
     @property
     def extras(self) -> list[ir.Value]:
         """The operand of each binary step of the epilogue."""
-        vectors = iter(self.vectors)
-        steps = (step for step in read(self, "epilogue") if step.kind in BINARY_STEPS)
-        return [self.residual if step.kind in RESIDUAL_STEPS else next(vectors) for step in steps]
+        vectors, residual = iter(self.vectors), self.residual
+        steps = (step for step in self.epilogue if step.kind in BINARY_STEPS)
+        return [residual if residual is not None and step.kind in RESIDUAL_STEPS else next(vectors) for step in steps]
 
 
 class Contraction(WithExtras):
+    weight: Operand
+    input_scale: Operand | None
+    input_zero_point: Operand | None
+
     @property
     def is_integer(self) -> bool:
         return dtype_of(self.input).kind != "f"
@@ -36,15 +41,15 @@ class Contraction(WithExtras):
     @property
     def output_axis(self) -> int:
         """Of the weight."""
-        return 1 if isinstance(self, MatMul) and not read(self, "transposed") else 0
+        return 1 if isinstance(self, MatMul) and not self.transposed else 0
 
 
 class Quantize(Op, name="quantize"):
     """`clamp(round_half_even(input * (1 / scale)) + zero_point)`."""
 
-    input: ext.Operand[Any]
-    quantization: QuantizationAttr
-    output: ext.Result[Any]
+    input: Operand
+    quantization: Quantization
+    output: Result
 
     check = verifiers.quantize
 
@@ -52,9 +57,9 @@ class Quantize(Op, name="quantize"):
 class Dequantize(Op, name="dequantize"):
     """`(input - zero_point) * scale`."""
 
-    input: ext.Operand[Any]
-    quantization: QuantizationAttr
-    output: ext.Result[Any]
+    input: Operand
+    quantization: Quantization
+    output: Result
 
     check = verifiers.dequantize
 
@@ -65,10 +70,10 @@ class DynamicQuantize(Op, name="dynamic_quantize"):
     The parameters have the input's first axes, and each covers the rest: one for each row, for each sample, or for all.
     """
 
-    input: ext.Operand[Any]
-    codes: ext.Result[Any]
-    scale: ext.Result[Any]
-    zero_point: ext.Result[Any]
+    input: Operand
+    codes: Result
+    scale: Result
+    zero_point: Result
 
     check = verifiers.dynamic_quantize
 
@@ -76,10 +81,10 @@ class DynamicQuantize(Op, name="dynamic_quantize"):
 class DynamicDequantize(Op, name="dynamic_dequantize"):
     """`(codes - zero_point) * scale`, with the results of a `dynamic_quantize`."""
 
-    codes: ext.Operand[Any]
-    scale: ext.Operand[Any]
-    zero_point: ext.Operand[Any]
-    output: ext.Result[Any]
+    codes: Operand
+    scale: Operand
+    zero_point: Operand
+    output: Result
 
     check = verifiers.dynamic_dequantize
 
@@ -87,9 +92,9 @@ class DynamicDequantize(Op, name="dynamic_dequantize"):
 class Gather(Op, name="gather"):
     """Rows of a compressed table, of which only those that are read get decoded."""
 
-    table: ext.Operand[Any]
-    indices: ext.Operand[Any]
-    output: ext.Result[Any]
+    table: Operand
+    indices: Operand
+    output: Result
 
     check = verifiers.gather
 
@@ -97,19 +102,19 @@ class Gather(Op, name="gather"):
 class MatMul(Contraction, name="matmul"):
     """`input[..., K]` times `weight[K, N]`, or `weight[N, K]` with the optional `transposed`; then the epilogue.
 
-    With the optional `quantization`, or a run-time scale and zero point, the input holds codes, and the sums are
-    exact in int32.
-    The weight's encoding is the constexpr op that defines it.
+    With the optional `quantization`, or a run-time scale and zero point, the input holds codes, and the accumulator
+    is an exact int32. The weight's encoding is the constexpr op that defines it.
     """
 
-    input: ext.Operand[Any]
-    weight: ext.Operand[Any]
-    vectors: Sequence[ext.Operand[Any]]
-    residual: ext.Operand[Any] | None
-    output: ext.Result[Any]
-    epilogue: ir.ArrayAttr = _STEPS
-    input_scale: ext.Operand[Any] | None = None
-    input_zero_point: ext.Operand[Any] | None = None
+    input: Operand
+    weight: Operand
+    vectors: Sequence[Operand]
+    residual: Operand | None
+    output: Result
+    epilogue: tuple[Step, ...] = ()
+    input_scale: Operand | None = None
+    input_zero_point: Operand | None = None
+    transposed = OptionalAttribute(False)
 
     check = verifiers.matmul
 
@@ -117,16 +122,16 @@ class MatMul(Contraction, name="matmul"):
 class Conv(Contraction, name="conv"):
     """A convolution of a channels-last input with `weight[N, C / groups, ...]`. Otherwise like `matmul`."""
 
-    input: ext.Operand[Any]
-    weight: ext.Operand[Any]
-    vectors: Sequence[ext.Operand[Any]]
-    residual: ext.Operand[Any] | None
-    window: WindowAttr
-    groups: ir.IntegerAttr
-    output: ext.Result[Any]
-    epilogue: ir.ArrayAttr = _STEPS
-    input_scale: ext.Operand[Any] | None = None
-    input_zero_point: ext.Operand[Any] | None = None
+    input: Operand
+    weight: Operand
+    vectors: Sequence[Operand]
+    residual: Operand | None
+    window: Window
+    groups: int
+    output: Result
+    epilogue: tuple[Step, ...] = ()
+    input_scale: Operand | None = None
+    input_zero_point: Operand | None = None
 
     check = verifiers.conv
 
@@ -134,12 +139,12 @@ class Conv(Contraction, name="conv"):
 class BatchMatMul(Op, name="batch_matmul"):
     """`left[..., M, K]` times `right[..., K, N]`, both codes that are computed at run time; then the epilogue."""
 
-    left: ext.Operand[Any]
-    right: ext.Operand[Any]
-    left_quantization: QuantizationAttr
-    right_quantization: QuantizationAttr
-    output: ext.Result[Any]
-    epilogue: ir.ArrayAttr = _STEPS
+    left: Operand
+    right: Operand
+    left_quantization: Quantization
+    right_quantization: Quantization
+    output: Result
+    epilogue: tuple[Step, ...] = ()
 
     check = verifiers.batch_matmul
 
@@ -147,11 +152,11 @@ class BatchMatMul(Op, name="batch_matmul"):
 class Elementwise(WithExtras, name="elementwise"):
     """An epilogue by itself, on floats or, with the optional `quantization`, on codes: a requantize or an add, say."""
 
-    input: ext.Operand[Any]
-    vectors: Sequence[ext.Operand[Any]]
-    residual: ext.Operand[Any] | None
-    output: ext.Result[Any]
-    epilogue: ir.ArrayAttr = _STEPS
+    input: Operand
+    vectors: Sequence[Operand]
+    residual: Operand | None
+    output: Result
+    epilogue: tuple[Step, ...] = ()
 
     check = verifiers.elementwise
 
@@ -159,9 +164,9 @@ class Elementwise(WithExtras, name="elementwise"):
 class MaxPool(Op, name="max_pool"):
     """The largest value or code in each window of a channels-last input."""
 
-    input: ext.Operand[Any]
-    window: WindowAttr
-    output: ext.Result[Any]
+    input: Operand
+    window: Window
+    output: Result
 
     check = verifiers.max_pool
 
@@ -172,13 +177,14 @@ class LayerNorm(Op, name="layer_norm"):
     The optional `factors` multiply each channel on its way to those codes.
     """
 
-    input: ext.Operand[Any]
-    scale: ext.Operand[Any]
-    bias: ext.Operand[Any]
-    epsilon: ir.FloatAttr
-    output: ext.Result[Any]
-    codes: ext.Result[Any] | None
-    factors: ext.Operand[Any] | None = None
+    input: Operand
+    scale: Operand
+    bias: Operand
+    epsilon: float
+    output: Result
+    codes: Result | None
+    factors: Operand | None = None
+    quantization = OptionalAttribute[Quantization | None]()
 
     check = verifiers.layer_norm
 
@@ -190,13 +196,13 @@ class Attention(Op, name="attention"):
     in `tokens_first` is true. The mask broadcasts to [batch, head, query, key].
     """
 
-    query: ext.Operand[Any]
-    key: ext.Operand[Any]
-    value: ext.Operand[Any]
-    mask: ext.Operand[Any] | None
-    scale: ir.FloatAttr
-    tokens_first: ir.ArrayAttr
-    output: ext.Result[Any]
-    epilogue: ir.ArrayAttr = _STEPS
+    query: Operand
+    key: Operand
+    value: Operand
+    mask: Operand | None
+    scale: float
+    tokens_first: tuple[bool, ...]
+    output: Result
+    epilogue: tuple[Step, ...] = ()
 
     check = verifiers.attention

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from torch_mlir import ir
 
 from qpipe_dialect import ops
-from qpipe_dialect.attributes import read
 from qpipe_dialect.records import BINARY_STEPS, MIN_SCALE, Quantization, Step, Window
 from qpipe_dialect.store import WeightStore
 from qpipe_dialect.tensors import shape_of
@@ -93,31 +93,34 @@ def _convolve(x: np.ndarray, weight: np.ndarray, window: Window, groups: int) ->
     return np.reshape(sums, (*np.shape(sums)[:-2], len(weight)))
 
 
-def _contraction(op: Any, value_of: Lookup) -> np.ndarray:
+def _contraction(op: ops.MatMul | ops.Conv, value_of: Lookup) -> np.ndarray:
     x, multiplier = value_of(op.input).astype(np.float64), np.ones((), np.float32)  # float64 holds any int32 exactly
     if op.is_integer:
-        quantization = read(op, "quantization")
-        x -= quantization.zero_point if quantization else _leading(value_of(op.input_zero_point), x.ndim)
+        quantization = op.quantization
+        if quantization:
+            x -= quantization.zero_point
+        elif op.input_zero_point is not None:
+            x -= _leading(value_of(op.input_zero_point), x.ndim)
         weight, multiplier = integer_parts(op.weight, op.output_axis, value_of)
         multiplier = multiplier * np.float32(quantization.scale if quantization else 1)
     else:
         weight = value_of(op.weight)
     if isinstance(op, ops.Conv):
-        sums = _convolve(x, weight, read(op, "window"), read(op, "groups"))
+        sums = _convolve(x, weight, op.window, op.groups)
     else:
-        sums = x @ (weight.T if read(op, "transposed") else weight)
+        sums = x @ (weight.T if op.transposed else weight)
     values = sums.astype(np.float32)
     if op.input_scale is not None:
         values = values * _leading(value_of(op.input_scale), values.ndim)
-    return epilogue(values * multiplier, read(op, "epilogue"), [value_of(extra) for extra in op.extras])
+    return epilogue(values * multiplier, op.epilogue, [value_of(extra) for extra in op.extras])
 
 
-def _batch_matmul(op: Any, value_of: Lookup) -> np.ndarray:
-    left, right = read(op, "left_quantization"), read(op, "right_quantization")
+def _batch_matmul(op: ops.BatchMatMul, value_of: Lookup) -> np.ndarray:
+    left, right = op.left_quantization, op.right_quantization
     sums = (value_of(op.left).astype(np.float64) - left.zero_point) @ (
         value_of(op.right).astype(np.float64) - right.zero_point
     )
-    return epilogue(sums.astype(np.float32) * np.float32(left.scale * right.scale), read(op, "epilogue"), [])
+    return epilogue(sums.astype(np.float32) * np.float32(left.scale * right.scale), op.epilogue, [])
 
 
 def _max_pool(x: np.ndarray, window: Window) -> np.ndarray:
@@ -125,30 +128,30 @@ def _max_pool(x: np.ndarray, window: Window) -> np.ndarray:
     return np.max([seen for _, seen in _taps(x, window, lowest)], axis=0)
 
 
-def _layer_norm(op: Any, value_of: Lookup) -> list[np.ndarray]:
+def _layer_norm(op: ops.LayerNorm, value_of: Lookup) -> list[np.ndarray]:
     x = value_of(op.input).astype(np.float64)
-    normal = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + read(op, "epsilon"))
+    normal = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + op.epsilon)
     values = (normal * value_of(op.scale) + value_of(op.bias)).astype(np.float32)
-    quantization = read(op, "quantization")
+    quantization = op.quantization
     scaled = values if op.factors is None else values * value_of(op.factors)
     return [values, quantize(scaled, quantization)] if quantization else [values]
 
 
-def _attention(op: Any, value_of: Lookup) -> np.ndarray:
-    *swapped, swap_result = read(op, "tokens_first")
+def _attention(op: ops.Attention, value_of: Lookup) -> np.ndarray:
+    *swapped, swap_result = op.tokens_first
     query, key, value = (
         value_of(operand).swapaxes(1, 2) if swap else value_of(operand)
         for operand, swap in zip((op.query, op.key, op.value), swapped, strict=True)
     )
-    scores = query @ key.swapaxes(2, 3) * np.float32(read(op, "scale"))
+    scores = query @ key.swapaxes(2, 3) * np.float32(op.scale)
     if op.mask is not None:
         scores = scores + value_of(op.mask)
     weights = np.exp(scores - scores.max(-1, keepdims=True))
     result = weights / weights.sum(-1, keepdims=True) @ value
-    return epilogue(result.swapaxes(1, 2) if swap_result else result, read(op, "epilogue"), [])
+    return epilogue(result.swapaxes(1, 2) if swap_result else result, op.epilogue, [])
 
 
-def evaluate(op: Any, value_of: Lookup, store: WeightStore) -> list[np.ndarray]:
+def evaluate(op: ir.OpView, value_of: Lookup, store: WeightStore) -> list[np.ndarray]:
     """The results of a `qpipe` op. `value_of` gives its operands, and those of its weight's constexpr op."""
     if isinstance(op, ops.CONSTEXPR):
         return [op.decode(value_of)]
@@ -164,19 +167,19 @@ def evaluate(op: Any, value_of: Lookup, store: WeightStore) -> list[np.ndarray]:
         case ops.BatchMatMul():
             return [_batch_matmul(op, value_of)]
         case ops.Elementwise():
-            values, quantization = value_of(op.input), read(op, "quantization")
+            values, quantization = value_of(op.input), op.quantization
             values = dequantize(values, quantization) if quantization else values
-            return [epilogue(values, read(op, "epilogue"), [value_of(extra) for extra in op.extras])]
+            return [epilogue(values, op.epilogue, [value_of(extra) for extra in op.extras])]
         case ops.Quantize():
-            return [quantize(value_of(op.input), read(op, "quantization"))]
+            return [quantize(value_of(op.input), op.quantization)]
         case ops.Dequantize():
-            return [dequantize(value_of(op.input), read(op, "quantization"))]
+            return [dequantize(value_of(op.input), op.quantization)]
         case ops.Gather():
             return [value_of(op.table)[value_of(op.indices)]]
         case ops.MatMul() | ops.Conv():
             return [_contraction(op, value_of)]
         case ops.MaxPool():
-            return [_max_pool(value_of(op.input), read(op, "window"))]
+            return [_max_pool(value_of(op.input), op.window)]
         case ops.LayerNorm():
             return _layer_norm(op, value_of)
         case ops.Attention():

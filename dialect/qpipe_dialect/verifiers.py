@@ -1,28 +1,32 @@
 """The rules of each op that computes."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from torch_mlir import ir
 
-from qpipe_dialect.attributes import read
 from qpipe_dialect.records import BINARY_STEPS, RESIDUAL_STEPS, STEP_NUMBERS, Step, Window
 from qpipe_dialect.rules import need, need_quantization, need_shape, need_type, whole_numbers
 from qpipe_dialect.tensors import Shape, dtype_of, heads_first, shape_of, static_shape
 from qpipe_dialect.weight_ops import integer_form
 
+if TYPE_CHECKING:
+    from qpipe_dialect import ops
+
 MAX_INTEGER_DEPTH = (2**31 - 1) // (255 * 255)  # the longest sum of 8-bit products that int32 always holds
 
 
-def quantize(op: Any) -> None:
+def quantize(op: ops.Quantize) -> None:
     need_type(op.input, None, "the input")
-    need_type(op.output, read(op, "quantization"), "the result")
+    need_type(op.output, op.quantization, "the result")
     need_shape(op.output, shape_of(op.input), "the result")
 
 
-def dequantize(op: Any) -> None:
-    need_type(op.input, read(op, "quantization"), "the input")
+def dequantize(op: ops.Dequantize) -> None:
+    need_type(op.input, op.quantization, "the input")
     need_type(op.output, None, "the result")
     need_shape(op.output, shape_of(op.input), "the result")
 
@@ -36,27 +40,31 @@ def _run_time_parameters(codes: ir.Value, scale: ir.Value, zero_point: ir.Value,
     need_shape(zero_point, shape[:rank], "the zero point")
 
 
-def dynamic_quantize(op: Any) -> None:
+def dynamic_quantize(op: ops.DynamicQuantize) -> None:
     need_type(op.input, None, "the input")
     need_shape(op.codes, shape_of(op.input), "the codes")
     _run_time_parameters(op.codes, op.scale, op.zero_point, 0)
 
 
-def dynamic_dequantize(op: Any) -> None:
+def dynamic_dequantize(op: ops.DynamicDequantize) -> None:
     _run_time_parameters(op.codes, op.scale, op.zero_point, 0)
     need_type(op.output, None, "the result")
     need_shape(op.output, shape_of(op.codes), "the result")
 
 
-def gather(op: Any) -> None:
+def gather(op: ops.Gather) -> None:
     need(dtype_of(op.indices).kind == "i", "indices must be signed integers")
     need(len(static_shape(op.table)) == 2, "the table must have two axes")
     need_type(op.output, None, "the result")
     need_shape(op.output, shape_of(op.indices) + shape_of(op.table)[1:], "the result")
 
 
-def _epilogue(op: Any, vectors: Sequence[ir.Value] = (), residual: ir.Value | None = None) -> None:
-    steps = read(op, "epilogue")
+def _epilogue(
+    op: ops.WithExtras | ops.BatchMatMul | ops.Attention,
+    vectors: Sequence[ir.Value] = (),
+    residual: ir.Value | None = None,
+) -> None:
+    steps = op.epilogue
     for step in steps:
         need(isinstance(step, Step) and step.kind in STEP_NUMBERS, f"a step must be one of {', '.join(STEP_NUMBERS)}")
         fits = [isinstance(each, int | float) for each in step.numbers] == [True] * STEP_NUMBERS[step.kind]
@@ -77,15 +85,15 @@ def _epilogue(op: Any, vectors: Sequence[ir.Value] = (), residual: ir.Value | No
     for vector in vectors:
         need_type(vector, None, "a vector")
         need_shape(vector, shape_of(op.output)[-1:], "a vector")
-    for step in residuals:
-        need_type(residual, step.quantization, "the residual")
+    if residual is not None:
+        need_type(residual, residuals[0].quantization, "the residual")
         need_shape(residual, shape_of(op.output), "the residual")
 
 
-def _contraction(op: Any, depth: int, output_axis: int, shared_axes: int) -> None:
-    quantization = read(op, "quantization")
+def _contraction(op: ops.Contraction, depth: int, output_axis: int, shared_axes: int) -> None:
+    quantization = op.quantization
     need((op.input_scale is None) == (op.input_zero_point is None), "a run-time scale comes with its zero point")
-    if op.input_scale is None:
+    if op.input_scale is None or op.input_zero_point is None:
         need_type(op.input, quantization, "the input")
     else:
         need(not quantization, "the input's parameters are either fixed or computed at run time")
@@ -98,8 +106,8 @@ def _contraction(op: Any, depth: int, output_axis: int, shared_axes: int) -> Non
         need(depth <= MAX_INTEGER_DEPTH, f"a sum of {depth} products could overflow int32")
 
 
-def matmul(op: Any) -> None:
-    shape, transposed = static_shape(op.weight), read(op, "transposed", False)
+def matmul(op: ops.MatMul) -> None:
+    shape, transposed = static_shape(op.weight), op.transposed
     need(len(shape) == 2, "the weight must have two axes")
     depth, columns = shape[::-1] if transposed else shape
     need(shape_of(op.input)[-1:] == (depth,), f"the input's last axis must have length {depth}")
@@ -107,10 +115,10 @@ def matmul(op: Any) -> None:
     _contraction(op, depth, 0 if transposed else 1, 1)
 
 
-def batch_matmul(op: Any) -> None:
+def batch_matmul(op: ops.BatchMatMul) -> None:
     left, right = shape_of(op.left), shape_of(op.right)
-    for value, name in ((op.left, "left_quantization"), (op.right, "right_quantization")):
-        need_type(value, read(op, name), "each operand")
+    for value, quantization in ((op.left, op.left_quantization), (op.right, op.right_quantization)):
+        need_type(value, quantization, "each operand")
         need(dtype_of(value).itemsize == 1 and len(shape_of(value)) >= 2, "operands are matrices of 8-bit codes")
     need_shape(op.right, (*left[:-2], left[-1], right[-1]), "the right operand")
     need_shape(op.output, (*left[:-1], right[-1]), "the result")
@@ -118,9 +126,9 @@ def batch_matmul(op: Any) -> None:
     _epilogue(op)
 
 
-def elementwise(op: Any) -> None:
+def elementwise(op: ops.Elementwise) -> None:
     need(shape_of(op.input), "the input needs an axis")
-    need_type(op.input, read(op, "quantization"), "the input")
+    need_type(op.input, op.quantization, "the input")
     need_shape(op.output, shape_of(op.input), "the result")
     _epilogue(op, op.vectors, op.residual)
 
@@ -138,8 +146,8 @@ def _windowed_shape(shape: Shape, window: Window, channels: int | None) -> Shape
     return (shape[0], *lengths, channels)
 
 
-def conv(op: Any) -> None:
-    weight, window, groups = static_shape(op.weight), read(op, "window"), read(op, "groups")
+def conv(op: ops.Conv) -> None:
+    weight, window, groups = static_shape(op.weight), op.window, op.groups
     need(len(weight) > 2 and weight[2:] == window.sizes, "the weight's spatial axes must match the window")
     need(groups > 0 and weight[0] % groups == 0, "groups must divide the output channels")
     need(shape_of(op.input)[-1:] == (weight[1] * groups,), f"the input must have {weight[1] * groups} channels, last")
@@ -147,15 +155,15 @@ def conv(op: Any) -> None:
     _contraction(op, int(np.prod(weight[1:])), 0, len(weight) - 1)
 
 
-def max_pool(op: Any) -> None:
+def max_pool(op: ops.MaxPool) -> None:
     shape = shape_of(op.input)
     need(shape and shape[-1], "the number of channels must be fixed")
     need(dtype_of(op.output) == dtype_of(op.input), "the result must have the input's type")
-    need_shape(op.output, _windowed_shape(shape, read(op, "window"), shape[-1]), "the result")
+    need_shape(op.output, _windowed_shape(shape, op.window, shape[-1]), "the result")
 
 
-def layer_norm(op: Any) -> None:
-    shape, quantization = shape_of(op.input), read(op, "quantization")
+def layer_norm(op: ops.LayerNorm) -> None:
+    shape, quantization = shape_of(op.input), op.quantization
     need(shape and shape[-1], "the last axis must be fixed")
     need_type(op.input, None, "the input")
     need(op.factors is None or quantization, "factors are for the codes, and need a quantization")
@@ -168,8 +176,8 @@ def layer_norm(op: Any) -> None:
         need_shape(result, shape, "the result")
 
 
-def attention(op: Any) -> None:
-    tensors, tokens_first = (op.query, op.key, op.value, op.output), read(op, "tokens_first")
+def attention(op: ops.Attention) -> None:
+    tensors, tokens_first = (op.query, op.key, op.value, op.output), op.tokens_first
     need(len(tokens_first) == 4, "tokens_first needs an entry for the query, the key, the value and the result")
     need(all(len(shape_of(value)) == 4 and shape_of(value)[3] for value in tensors), "four axes, the last one fixed")
 

@@ -1,15 +1,12 @@
 """Stored weights, and the constexpr ops that decode them. They compose, and are never folded unless asked."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 from torch_mlir import ir
-from torch_mlir.dialects import ext
 
-from qpipe_dialect.attributes import read
-from qpipe_dialect.base import Op
+from qpipe_dialect.base import Op, Operand, OptionalAttribute, Result
 from qpipe_dialect.blocks import block_counts, look_up, spread
 from qpipe_dialect.packing import unpack
 from qpipe_dialect.rules import need, need_shape, need_type, whole_numbers
@@ -22,27 +19,27 @@ Lookup = Callable[[ir.Value], np.ndarray]
 class Weight(Op, name="weight"):
     """A tensor in the weight store. With the optional `bits`, the store holds it packed."""
 
-    key: ir.StringAttr
-    output: ext.Result[Any]
+    key: str
+    output: Result
+    bits = OptionalAttribute[int | None]()
 
     def check(self) -> None:
         static_shape(self.output)
-        if (bits := read(self, "bits")) is not None:
+        if (bits := self.bits) is not None:
             need(bits in range(1, 8) and dtype_of(self.output).itemsize == 1, "only bytes are packed, into 1 to 7 bits")
 
     def fetch(self, store: WeightStore) -> np.ndarray:
-        stored, bits = store[read(self, "key")], read(self, "bits")
+        stored, bits = store[self.key], self.bits
         return unpack(stored, bits, static_shape(self.output), dtype_of(self.output)) if bits else stored
 
 
-def _need_blocks(op: Op, rank: int) -> tuple[int, ...]:
-    block: tuple[int, ...] = read(op, "block")
+def _need_blocks(block: tuple[int, ...], rank: int) -> tuple[int, ...]:
     need(whole_numbers(block, rank, 0), "block needs one size of 0 or more for each axis")
     return block
 
 
 def _need_mask(mask: ir.Value, shape: Shape) -> None:
-    is_bits = isinstance(mask.owner, Weight) and read(mask.owner, "bits") == 1 and dtype_of(mask) == np.uint8
+    is_bits = isinstance(mask.owner, Weight) and mask.owner.bits == 1 and dtype_of(mask) == np.uint8
     need(is_bits, "the mask must be a uint8 weight of 1 bit")
     need_shape(mask, shape, "the mask")
 
@@ -53,17 +50,17 @@ class AffineDequantize(Op, name="constexpr_affine_dequantize"):
     A `block` of 0 spans its whole axis. Float codes are a palettized weight that has scales.
     """
 
-    codes: ext.Operand[Any]
-    scale: ext.Operand[Any]
-    zero_point: ext.Operand[Any] | None
-    block: ir.ArrayAttr
-    output: ext.Result[Any]
-    mask: ext.Operand[Any] | None = None
+    codes: Operand
+    scale: Operand
+    zero_point: Operand | None
+    block: tuple[int, ...]
+    output: Result
+    mask: Operand | None = None
 
     def check(self) -> None:
         shape = static_shape(self.codes)
         need(dtype_of(self.scale) in (np.float16, np.float32), "the scale must be float16 or float32")
-        need_shape(self.scale, block_counts(shape, _need_blocks(self, len(shape))), "the scale")
+        need_shape(self.scale, block_counts(shape, _need_blocks(self.block, len(shape))), "the scale")
         if self.zero_point is not None:
             need(dtype_of(self.zero_point) == dtype_of(self.codes), "the zero point must have the type of the codes")
             need_shape(self.zero_point, shape_of(self.scale), "the zero point")
@@ -76,14 +73,14 @@ class AffineDequantize(Op, name="constexpr_affine_dequantize"):
         """The result before it is scaled."""
         values = value_of(self.codes).astype(dtype)
         if self.zero_point is not None:
-            values -= spread(value_of(self.zero_point), values.shape, read(self, "block"))
+            values -= spread(value_of(self.zero_point), values.shape, self.block)
         if self.mask is not None:
             values[value_of(self.mask) == 0] = 0
         return values
 
     def decode(self, value_of: Lookup) -> np.ndarray:
         values = self.steps(value_of, np.float32)
-        values *= spread(value_of(self.scale), values.shape, read(self, "block"))
+        values *= spread(value_of(self.scale), values.shape, self.block)
         return values
 
 
@@ -93,11 +90,11 @@ class LutToDense(Op, name="constexpr_lut_to_dense"):
     An entry fills that many consecutive places along `vector_axis`, and the last vector may be cut short.
     """
 
-    indices: ext.Operand[Any]
-    table: ext.Operand[Any]
-    block: ir.ArrayAttr
-    vector_axis: ir.IntegerAttr
-    output: ext.Result[Any]
+    indices: Operand
+    table: Operand
+    block: tuple[int, ...]
+    vector_axis: int
+    output: Result
 
     @property
     def bits(self) -> int:
@@ -108,8 +105,8 @@ class LutToDense(Op, name="constexpr_lut_to_dense"):
         return static_shape(self.table)[-1]
 
     def check(self) -> None:
-        shape, axis = static_shape(self.output), read(self, "vector_axis")
-        block = _need_blocks(self, len(shape))
+        shape, axis = static_shape(self.output), self.vector_axis
+        block = _need_blocks(self.block, len(shape))
         need(axis in range(len(shape)), "vector_axis must be an axis of the result")
         need(dtype_of(self.table) in (np.float16, np.float32), "the table must be float16 or float32")
         need(len(static_shape(self.table)) == len(shape) + 2, "the table needs two more axes than the result")
@@ -117,12 +114,12 @@ class LutToDense(Op, name="constexpr_lut_to_dense"):
         need(length > 0 and block[axis] % length == 0, "a block must hold whole vectors")
         stored = stored.values.owner if isinstance(stored, SparseToDense) else stored
         need(isinstance(stored, Weight) and dtype_of(self.indices) == np.uint8, "the indices must be a uint8 weight")
-        need_shape(self.table, (*block_counts(shape, block), 2 ** read(stored, "bits", 8), length), "the table")
+        need_shape(self.table, (*block_counts(shape, block), 2 ** (stored.bits or 8), length), "the table")
         need_shape(self.indices, (*shape[:axis], -(-shape[axis] // length), *shape[axis + 1 :]), "the indices")
         need_type(self.output, None, "the result")
 
     def look_up(self, indices: np.ndarray, table: np.ndarray) -> np.ndarray:
-        return look_up(indices, table, static_shape(self.output), read(self, "block"), read(self, "vector_axis"))
+        return look_up(indices, table, static_shape(self.output), self.block, self.vector_axis)
 
     def decode(self, value_of: Lookup) -> np.ndarray:
         return self.look_up(value_of(self.indices), value_of(self.table).astype(np.float32))
@@ -131,9 +128,9 @@ class LutToDense(Op, name="constexpr_lut_to_dense"):
 class SparseToDense(Op, name="constexpr_sparse_to_dense"):
     """Puts `values`, in row-major order, where the mask is 1, and zeros elsewhere."""
 
-    mask: ext.Operand[Any]
-    values: ext.Operand[Any]
-    output: ext.Result[Any]
+    mask: Operand
+    values: Operand
+    output: Result
 
     def check(self) -> None:
         _need_mask(self.mask, static_shape(self.output))
@@ -152,8 +149,8 @@ class SparseToDense(Op, name="constexpr_sparse_to_dense"):
 class Cast(Op, name="constexpr_cast"):
     """Widens a tensor that is stored as float16."""
 
-    input: ext.Operand[Any]
-    output: ext.Result[Any]
+    input: Operand
+    output: Result
 
     def check(self) -> None:
         need(dtype_of(self.input) == np.float16, "the input must be float16")
@@ -186,7 +183,7 @@ def integer_form(weight: ir.Value, output_axis: int) -> bool:
 def integer_parts(weight: ir.Value, output_axis: int, value_of: Lookup) -> tuple[np.ndarray, np.ndarray]:
     """For a weight in integer form: its dense codes less their zero point, and the scale of each output channel."""
     op, channels = weight.owner, static_shape(weight)[output_axis]
-    of_channel = np.arange(channels) // (read(op, "block")[output_axis] or channels)
+    of_channel = np.arange(channels) // (op.block[output_axis] or channels)
     if isinstance(op, LutToDense):
         table, scales = integer_parts(op.table, output_axis, value_of)
         return op.look_up(value_of(op.indices), table), scales[of_channel]

@@ -11,6 +11,7 @@ from qpipe_dialect import ops
 from qpipe_dialect.attributes import read, to_attribute, write
 from qpipe_dialect.records import Quantization
 from qpipe_dialect.tensors import dtype_of, is_tensor, shape_of, tensor_type
+from qpipe_passes.onnx_ops import view
 
 NAMES = "qpipe.names"  # the model's own name for each result; rewrites hand it on
 SKIP = "qpipe.skip"  # why a weight or a node was left as it is
@@ -39,19 +40,20 @@ def operand(op: ir.OpView, index: int) -> ir.Value | None:
     return op.operands[index] if index < len(op.operands) and is_tensor(op.operands[index]) else None
 
 
-def producer(value: ir.Value) -> Any:
+def producer(value: ir.Value) -> ir.OpView | Any:
     """The op that defines `value`, or None for an input."""
-    return None if isinstance(value.owner, ir.Block) else value.owner
+    owner = value.owner
+    return None if isinstance(owner, ir.Block) else view(owner)
 
 
-def users(value: ir.Value) -> list[Any]:
-    return list(dict.fromkeys(use.owner for use in value.uses))
+def users(value: ir.Value) -> list[ir.OpView]:
+    return [view(op) for op in dict.fromkeys(use.owner for use in value.uses)]
 
 
-def only_user(value: ir.Value) -> Any:
+def only_user(value: ir.Value) -> ir.OpView | Any:
     """The op that alone uses `value`, if there is one in the same block."""
     found = users(value)
-    return found[0] if len(found) == 1 and found[0].parent == producer(value).parent else None
+    return found[0] if len(found) == 1 and found[0].parent == value.owner.parent else None
 
 
 def is_output(value: ir.Value) -> bool:

@@ -14,13 +14,14 @@ from qpipe_dialect.packing import pack
 from qpipe_dialect.store import WeightStore
 from qpipe_dialect.tensors import tensor_type
 from qpipe_passes.graph import is_constant, kind, name_of, node_name, onnx_attribute, order_of, producer
+from qpipe_passes.onnx_ops import view
 
 PARAMETERS = "qpipe.parameters"  # on a lowered module: the keys that IREE reads from the store
 
 
-def _walk(block: ir.Block) -> Iterator[Any]:
+def _walk(block: ir.Block) -> Iterator[ir.OpView]:
     for op in list(block):
-        yield op
+        yield view(op)
         for region in op.regions:
             for inner in region:
                 yield from _walk(inner)
@@ -49,11 +50,11 @@ class Program:
     def terminator(self) -> Any:
         return self.body.operations[-1]
 
-    def ops(self) -> list[Any]:
+    def ops(self) -> list[ir.OpView]:
         """The ops of the main graph, in order."""
-        return list(self.body)
+        return [view(op) for op in self.body]
 
-    def all_ops(self) -> list[Any]:
+    def all_ops(self) -> list[ir.OpView]:
         """The same, with those inside If and Loop."""
         return list(_walk(self.body))
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from torch_mlir import ir
 
 from pyqpipe.calibration.probe import Probe
 from pyqpipe.compiler.targets import Target
@@ -73,7 +74,7 @@ class _Tally:
 def _borders(fused: Program) -> dict[str, _Tally]:
     """The tensors that enter or leave one of our ops, in the model's own layout, and the outputs."""
 
-    def ours(op: object) -> bool:
+    def ours(op: ir.OpView | None) -> bool:
         return kind(op).startswith("qpipe.") or kind(op) == "func.return"
 
     borders = {}

@@ -59,7 +59,7 @@ def match_attention(program: Program, softmax: Any) -> AttentionPattern | None:
         return None
     splits: list[tuple[ir.Value, ir.Value | None]] = [(logits, None)]
     if kind(add := producer(logits)) == "Add" and only_user(logits) is not None:
-        splits = [tuple(add.operands), tuple(add.operands)[::-1]]
+        splits = [(add.operands[0], add.operands[1]), (add.operands[1], add.operands[0])]
     for scaled, mask in splits:
         product, scale = _unscaled(program, scaled)
         scores = producer(product)

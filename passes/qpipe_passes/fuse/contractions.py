@@ -77,7 +77,7 @@ def _input(program: Program, contraction: Contraction) -> tuple[ir.Value, Quanti
         reason = "need integer weights with one scale for each channel"
     elif contraction.depth > MAX_INTEGER_DEPTH:
         reason = f"of {contraction.depth} products could overflow int32"
-    elif parameters and len(shape_of(rounding.scale)) > separable_axes(op):
+    elif parameters and len(shape_of(parameters["input_scale"])) > separable_axes(op):
         reason = "need one input scale for each sum"
     else:
         return source, quantization, parameters
@@ -96,10 +96,14 @@ def _fuse(program: Program, contraction: Contraction, links: list[Link]) -> ir.V
     phases = Phases(op, window) if window and kind(op) == "ConvTranspose" else None
     if phases:
         weight, window, sizes = phases.weight(program), phases.window, phases.shape
-        links = [link if link.extra is None else Link(link.op, link.step, phases.vector(link.extra)) for link in links]
+        links = [
+            Link(link.op, link.step, phases.vector(link.extra)) if isinstance(link.extra, np.ndarray) else link
+            for link in links
+        ]
 
     steps, vectors, residual = epilogue_of(program, links, order)
     operands, result = (source, weight, vectors, residual), tensor_type(sizes, dtype)
+    fused: ops.Contraction
     if window:
         fused = ops.Conv(*operands, to_attribute(window), to_attribute(groups), result, epilogue=steps, **parameters)
     else:

@@ -45,7 +45,7 @@ def epilogue_of(
         step = link.step
         if isinstance(link.extra, np.ndarray):
             vectors.append(program.weight(f"{node_name(link.op)}.{step.kind}", link.extra))
-        elif step.kind in RESIDUAL_STEPS:
+        elif link.extra is not None and step.kind in RESIDUAL_STEPS:
             extra, coding = codes_of(link.extra)
             residual, step = transpose(extra, order), Step(step.kind, quantization=coding)
         elif link.extra is not None:

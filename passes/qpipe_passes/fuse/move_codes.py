@@ -36,5 +36,5 @@ class MoveCodes(Pass):
                 elif mover in passable:
                     moved = moved_operands(mover)
                     above = {value: quantize(value, quantization) for value in dict.fromkeys(moved)}
-                    pending += map(producer, above.values())
+                    pending += (codes.owner for codes in above.values())
                     replace(op.output, *on_codes(mover, [above[value] for value in moved], quantization.zero_point))

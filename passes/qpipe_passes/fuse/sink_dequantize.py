@@ -24,11 +24,14 @@ class SinkDequantize(Pass):
             if not (moved := moved_operands(op)):
                 continue
             (codes, quantizations), first = zip(*map(codes_of, moved), strict=True), producer(moved[0])
-            has_one_scale = isinstance(first, ops.DynamicDequantize) and not shape_of(first.scale)
             with before(op):
                 if (quantization := quantizations[0]) and len(set(quantizations)) == 1:
                     for old, new in zip(op.results, on_codes(op, codes, quantization.zero_point), strict=True):
                         replace(old, dequantize(new, quantization))
-                elif has_one_scale and kind(op) not in ("Concat", "Pad"):
+                elif (
+                    isinstance(first, ops.DynamicDequantize)
+                    and not shape_of(first.scale)
+                    and kind(op) not in ("Concat", "Pad")
+                ):
                     for old, new in zip(op.results, on_codes(op, [first.codes], 0), strict=True):
                         replace(old, ops.DynamicDequantize(new, first.scale, first.zero_point, old.type).output)

@@ -78,13 +78,13 @@ class _Sinker:
     def elementwise(self, op: Any, order: Order) -> ir.Value | None:
         if len(shape_of(op.result)) != len(order):
             return None
-        operands = [self.operand_before(op, value, order) for value in op.operands]
-        if any(value is None for value in operands):
+        operands = [moved for value in op.operands if (moved := self.operand_before(op, value, order)) is not None]
+        if len(operands) < len(op.operands):
             return None
-        moved = rebuild(op, operands, [_type_before(op.result, order)])
+        copy = rebuild(op, operands, [_type_before(op.result, order)])
         if kind(op) == "Concat":
-            moved.attributes[f"{ONNX_ATTRIBUTE}axis"] = to_attribute(order[onnx_attribute(op, "axis")], signed=True)
-        return transpose(moved.result, order)
+            copy.attributes[f"{ONNX_ATTRIBUTE}axis"] = to_attribute(order[onnx_attribute(op, "axis")], signed=True)
+        return transpose(copy.result, order)
 
     def mean(self, op: Any, order: Order) -> ir.Value | None:
         axes = np.arange(2, len(order)) if kind(op) == "GlobalAveragePool" else self.program.constant(operand(op, 1))

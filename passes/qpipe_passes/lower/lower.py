@@ -41,7 +41,10 @@ _LINALG: dict[type, Callable[[Lowering, Any], Tensor | list[Tensor]]] = {
     ops.Conv: contraction.lower_contraction,
     ops.MaxPool: windows.lower_max_pool,
 }
-_EXPANSIONS = {ops.LayerNorm: expand.expand_layer_norm, ops.Attention: expand.expand_attention}
+_EXPANSIONS: dict[type, Callable[[Any], list[ir.Value]]] = {
+    ops.LayerNorm: expand.expand_layer_norm,
+    ops.Attention: expand.expand_attention,
+}
 
 
 def _parts(option: str) -> list[str]:

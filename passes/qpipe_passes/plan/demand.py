@@ -75,7 +75,8 @@ class Candidates:
                 sources = [value for value in made if value not in wanted and only_user(value) is not None]
             elif isinstance(chain, Contraction) and kind(chain.op) == "Conv":
                 # A shortcut that ends in codes anyway travels as codes, at a quarter of the memory traffic.
-                sources = [link.extra for link in chain.links if link.step.kind == "add_residual"]
+                added = (link.extra for link in chain.links if link.step.kind == "add_residual")
+                sources = [extra for extra in added if isinstance(extra, ir.Value)]
             for value in sources:
                 wanted.setdefault(value, options)
         return wanted

@@ -54,7 +54,7 @@ def _can_scale(op: Any) -> bool:
     """Whether the op has a weight to itself, whose encoding any values suit."""
     weight = producer(op.operands[1])
     plan = plan_of(weight) if isinstance(weight, ops.Weight) else None
-    return plan is not None and plan.encoding.takes_smoothing and len(list(weight.output.uses)) == 1
+    return plan is not None and plan.encoding.takes_smoothing and len(list(weight.result.uses)) == 1
 
 
 def _scaled(store: WeightStore, key: str, factors: np.ndarray) -> np.ndarray:

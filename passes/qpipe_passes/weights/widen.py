@@ -57,9 +57,9 @@ class WidenFloat16(Pass):
             op.output.set_type(tensor_type(wide.shape, np.float32))
         for argument in filter(is_float16, program.body.arguments):
             with ir.InsertionPoint.at_block_begin(program.body), argument.location:
-                wide = onnx_op("Cast", [argument], tensor_type(shape_of(argument), np.float32), to=_ONNX_FLOAT32)
-            argument.replace_all_uses_except(wide, wide.owner.operation)
-            set_name(wide, f"{name_of(argument)}.float32")
+                cast = onnx_op("Cast", [argument], tensor_type(shape_of(argument), np.float32), to=_ONNX_FLOAT32)
+            argument.replace_all_uses_except(cast, cast.owner.operation)
+            set_name(cast, f"{name_of(argument)}.float32")
         for op in program.all_ops():
             if kind(op) == "Cast" and op.operands[0].type == op.result.type:
                 replace(op.result, op.operands[0])
