@@ -1,6 +1,7 @@
 """Samples for calibration and validation, checked and grouped into batches that fit the model."""
 
 import itertools
+import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -100,7 +101,7 @@ def read_samples(source: Any, inputs: Sequence[TensorSpec], *, labels: Any = Non
 
 
 class Samples:
-    """An iterable of `Batch`es, made by `read_samples`. It can be read again unless its source is an iterator."""
+    """An iterable of `Batch`es, made by `read_samples`. If its source is an iterator, only what is kept repeats."""
 
     def __init__(
         self,
@@ -114,6 +115,9 @@ class Samples:
         self.total: int | None = None
         self._name, self._items, self._specs, self._labels = name, items, specs, labels
         self._batched = has_batch_axis(specs)
+        self._kept: list[Batch] = []
+        self._unread = self._batches() if isinstance(items, _Numbered) and items.is_one_shot else None
+        self._is_all_kept = False
         if isinstance(items, Prepared):
             self.total = len(items)
             self._labels = None if labels is None else _one_for_each(labels, self.total)
@@ -131,7 +135,20 @@ class Samples:
             for _ in self._samples(known):
                 pass
 
+    def keep(self, count: float = math.inf) -> None:
+        """Holds an iterator's first `count` samples in memory, so that they can be read again."""
+        while self._unread and not self._is_all_kept and sum(batch.count for batch in self._kept) < count:
+            batches = list(itertools.islice(self._unread, None if count == math.inf else 1))
+            self._kept += batches
+            self._is_all_kept = count == math.inf or not batches
+
     def __iter__(self) -> Iterator[Batch]:
+        yield from self._kept
+        if not self._is_all_kept:
+            unread, self._unread = self._unread, None
+            yield from unread or self._batches()
+
+    def _batches(self) -> Iterator[Batch]:
         parts, self._begun = self._begun or self._parts(), None
         first = self._specs[0].shape[0] if self._batched else 1
         fixed = first if isinstance(first, int) else None
@@ -197,12 +214,12 @@ class _Numbered:
 
     def __init__(self, source: Iterable[Any]) -> None:
         self._source = source
-        self._spent = False
+        self.is_one_shot, self._spent = isinstance(source, Iterator), False
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
         if self._spent:
             raise Error("The samples come from an iterator, and are needed twice. Give a list or a path.")
-        self._spent = isinstance(self._source, Iterator)
+        self._spent = self.is_one_shot
         return ((f"Item {index} of the samples", value) for index, value in enumerate(self._source))
 
 

@@ -73,6 +73,19 @@ def test_a_generator_is_read_lazily_and_once():
         list(samples)
 
 
+def test_what_is_kept_of_a_generator_can_be_read_again():
+    some, every = (read_samples((each[None] for each in IMAGES), image()) for _ in range(2))
+    some.keep(3)
+    every.keep(3)
+    every.keep()
+    for samples in some, every, every:
+        np.testing.assert_array_equal(joined(samples), IMAGES)
+    again = iter(some)
+    np.testing.assert_array_equal(joined(next(again) for _ in range(3)), IMAGES[:3])
+    with pytest.raises(Error, match="needed twice"):
+        next(again)
+
+
 def test_a_loader_that_reuses_its_buffer():
     def loader():
         buffer = np.empty_like(IMAGES[0])
