@@ -14,6 +14,7 @@ from qpipe_dialect.errors import Error, suggest
 from qpipe_passes.base import Pass
 from qpipe_passes.fuse import stage as fuse
 from qpipe_passes.layout.cancel_transposes import CancelTransposes
+from qpipe_passes.lower.cuda.float16 import FuseFloat16
 from qpipe_passes.lower.lower import Lower
 from qpipe_passes.program import Program
 from qpipe_passes.rewrite import stage as rewrite
@@ -28,7 +29,11 @@ STAGES: dict[str, tuple[Pass, ...]] = {
     "fuse": fuse.STAGE,
     "layout": (CancelTransposes(),),
 }
-PASSES = {step.name: type(step) for stage in (*STAGES.values(), weights.ON_REQUEST, (Lower(),)) for step in stage}
+PASSES = {
+    step.name: type(step)
+    for stage in (*STAGES.values(), weights.ON_REQUEST, (FuseFloat16(), Lower()))
+    for step in stage
+}
 
 _ENTRY = re.compile(r"\s*([\w-]+)\s*(?:\{([^{}]*)\})?\s*(?:,|$)")
 

@@ -163,12 +163,23 @@ def opt(
     shape: Shapes = None,
 ) -> None:
     """Run passes on a model, and print the IR or save it."""
+    from pyqpipe.loading import hand_written
     from qpipe_passes.pipeline import parse
 
     if output:
         _check_model_output(output, inputs_of(model))
     pipeline = parse(passes)
-    result = pyqpipe.run_passes(pyqpipe.load(model, parse_shapes(shape)), pipeline)
+
+    def run(source: "Path | pyqpipe.Model") -> "pyqpipe.Model":
+        return pyqpipe.run_passes(pyqpipe.load(source, parse_shapes(shape)), pipeline)
+
+    functions = hand_written.read_functions(model) if hand_written.is_hand_written(model) else {}
+    if functions and not output:
+        print(*(hand_written.to_text(name, run(each)) for name, each in functions.items()), sep="\n", end="")
+        return
+    if len(functions) > 1:
+        raise pyqpipe.Error(f"{model} has {len(functions)} functions, and -o saves one model. Leave -o out.")
+    result = run(next(iter(functions.values()), model))
     show_notices(result.notices)
     if output:
         show_notices(result.save(output))

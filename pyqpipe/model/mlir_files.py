@@ -76,7 +76,7 @@ def _check_weights(program: Program, path: Path) -> None:
             )
 
 
-def _check_nesting(text: str, path: Path) -> None:
+def check_nesting(text: str, path: Path) -> None:
     """MLIR's parser would overflow its stack."""
     bare = re.sub(r'"(?:[^"\\\n]|\\.)*+"|//.*|->', "", text)
     steps = (1 if bracket in "([{<" else -1 for bracket in re.findall(r"[][(){}<>]", bare))
@@ -84,19 +84,23 @@ def _check_nesting(text: str, path: Path) -> None:
         raise Error(f"{path} nests more than {_MAX_BRACKETS} brackets, which is the limit. Save the model again.")
 
 
-def load(path: Path) -> Program:
+def read_text(path: Path) -> str:
     try:
-        text = path.read_text("utf-8-sig")
+        return path.read_text("utf-8-sig")
     except OSError as error:
         raise Error(f"Cannot read {path}: {error.strerror}. Give the path of a model.") from None
     except UnicodeError:
         raise Error(f"{path} is not UTF-8 text. Give a .mlir file that pyqpipe wrote.") from None
+
+
+def load(path: Path) -> Program:
+    text = read_text(path)
     version = re.search(rf"{header.FORMAT} = (\d+)", text)  # before parsing, since a newer file may not parse
     if not version:
         raise Error(f"{path} is not a model that pyqpipe saved. Make one with `pyqpipe compress`.")
     if int(version[1]) != FORMAT:
         raise Error(f"{path} has format {version[1]}, and this pyqpipe reads format {FORMAT}. Upgrade pyqpipe.")
-    _check_nesting(text, path)
+    check_nesting(text, path)
     try:
         module = ir.Module.parse(text).operation.clone(ip=False)
     except ir.MLIRError as error:
