@@ -9,7 +9,8 @@ from torch_mlir.dialects import scf, tensor
 
 from qpipe_dialect.tensors import dtype_of, shape_of, static_shape
 from qpipe_passes.graph import operand
-from qpipe_passes.lower.expr import INDEX, Expr, Index, constant, index
+from qpipe_passes.lower.expr import INDEX, Expr, Index, constant, index, mlir_type
+from qpipe_passes.lower.iree_ops import create
 from qpipe_passes.lower.state import Lowering
 from qpipe_passes.lower.tensor import Tensor, builtin_type, dynamic_sizes, generate
 
@@ -49,6 +50,19 @@ def _appended(stack: Tensor, item: Tensor) -> ir.Value:
     return _insert(item.reshape((1, *item.shape)), grown, rows)
 
 
+def _finished(tensors: list[ir.Value]) -> list[ir.Value]:
+    """Waits for them. The host would otherwise queue every step at once, and each queued step holds memory."""
+    if not tensors:
+        return tensors
+    device = create("hal.devices.get", [index(0).value], [ir.Type.parse("!hal.device")]).result
+    flags = ir.IntegerAttr.get(mlir_type(np.int64), 0)
+    fence = create("hal.fence.create", [device], [ir.Type.parse("!hal.fence")], flags=flags).result
+    joined = create("hal.tensor.barrier", [*tensors, fence], [each.type for each in tensors])
+    status = create("hal.fence.await", [constant(-1, np.int32).value, fence], [mlir_type(np.int32)], flags=flags)
+    create("util.status.check_ok", [status.result], message="a step of a Loop failed")  # or the wait is deleted
+    return list(joined.results)
+
+
 def lower_loop(_: Lowering, op: Any) -> list[Tensor]:
     body = op.regions[0].blocks[0]
     *inner, end = body
@@ -77,7 +91,7 @@ def lower_loop(_: Lowering, op: Any) -> list[Tensor]:
         again, *results = end.operands
         later = [Tensor.of(value).value for value in results[: len(states)]]
         later += map(_appended, tensors[len(body.arguments) :], map(Tensor.of, results[len(states) :]))
-        scf.YieldOp([(done + 1).value, _number(again, np.True_).value, *map(_cast, later, likes)])
+        scf.YieldOp([(done + 1).value, _number(again, np.True_).value, *_finished(list(map(_cast, later, likes)))])
     for position in range(len(end.operands)):  # The old body must not use the new one's values until it is swept.
         end.operands[position] = going
     return list(map(_wrapped, map(_cast, list(loop.results)[2:], op.results), op.results))
