@@ -16,7 +16,8 @@ from qpipe_passes.fuse import stage as fuse
 from qpipe_passes.layout.cancel_transposes import CancelTransposes
 from qpipe_passes.lower.cuda.float16 import FuseFloat16
 from qpipe_passes.lower.lower import Lower
-from qpipe_passes.program import Program
+from qpipe_passes.plan import stage as plan
+from qpipe_passes.program import Given, Program
 from qpipe_passes.rewrite import stage as rewrite
 from qpipe_passes.weights import stage as weights
 
@@ -24,6 +25,7 @@ AnyPass = Callable[[Program], None]
 Pipeline = str | AnyPass | Iterable[str | AnyPass]
 
 STAGES: dict[str, tuple[Pass, ...]] = {
+    "plan": plan.STAGE,
     "weights": weights.STAGE,
     "rewrite": (*weights.STAGE, *rewrite.STAGE),
     "fuse": fuse.STAGE,
@@ -71,11 +73,12 @@ def parse(text: str) -> list[Pass]:
 
 
 @ir_context()
-def run(program: Program, pipeline: Pipeline) -> Program:
+def run(program: Program, pipeline: Pipeline, given: Given | None = None) -> Program:
     """Runs passes on a copy of `program`. MLIR verifies the module after each."""
     entries = [pipeline] if isinstance(pipeline, str) or callable(pipeline) else pipeline
     passes = [step for entry in entries for step in (parse(entry) if isinstance(entry, str) else [entry])]
     program, started = program.copy(), []
+    program.given = given or Given()
 
     def apply(step: AnyPass, _module: ir.Operation, _pass: object) -> None:
         started.append(getattr(step, "name", None) or getattr(step, "__name__", type(step).__name__))
@@ -89,4 +92,5 @@ def run(program: Program, pipeline: Pipeline) -> Program:
         manager.run(program.module.operation)
     except ir.MLIRError as error:
         raise Error(f"the pass {started[-1]} left invalid IR: {first_diagnostic(error)}") from None
+    program.given = Given()
     return program

@@ -1,8 +1,8 @@
 """What passes work on: a module and its weight store."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 from torch_mlir import ir
@@ -14,9 +14,15 @@ from qpipe_dialect.packing import pack
 from qpipe_dialect.store import WeightStore
 from qpipe_dialect.tensors import tensor_type
 from qpipe_passes.graph import is_constant, kind, name_of, node_name, onnx_attribute, order_of, producer
+from qpipe_passes.numerics.hessians import Hessian, Reading
+from qpipe_passes.numerics.statistics import Statistics
 from qpipe_passes.onnx_ops import view
+from qpipe_passes.plan.options import Choices
 
 PARAMETERS = "qpipe.parameters"  # on a lowered module: the keys that IREE reads from the store
+
+_Task = TypeVar("_Task")
+_Result = TypeVar("_Result")
 
 
 def _walk(block: ir.Block) -> Iterator[ir.OpView]:
@@ -27,6 +33,42 @@ def _walk(block: ir.Block) -> Iterator[ir.OpView]:
                 yield from _walk(inner)
 
 
+class Measurements(Protocol):
+    """Runs a program on the samples, for what statistics do not hold."""
+
+    def hessians(self, program: "Program", readings: Sequence[Reading], *, is_last: bool) -> Mapping[Reading, Hessian]:
+        """Unless it `is_last`, the samples must be there for another call."""
+
+    def peaks(self, program: "Program", names: Sequence[str]) -> Mapping[str, float]:
+        """The largest magnitude in each tensor, or NaN if it holds one."""
+
+
+class Mapper(Protocol):
+    """`map`, or one that works in other processes."""
+
+    def __call__(self, function: Callable[[_Task], _Result], tasks: Iterable[_Task], /) -> Iterator[_Result]: ...
+
+
+@dataclass(frozen=True)
+class Given:
+    """What a run of passes has beside the IR. It is no part of the result."""
+
+    choices: Choices | None = None
+    statistics: Mapping[str, Statistics] | None = None
+    measurements: Measurements | None = None
+    mapper: Mapper = map
+
+    def choices_for(self, name: str) -> Choices:
+        if self.choices is None:
+            raise Error(f"The pass {name} needs a recipe. Give one with --recipe.")
+        return self.choices
+
+    def statistics_for(self, name: str) -> Mapping[str, Statistics]:
+        if self.statistics is None:
+            raise Error(f"The pass {name} needs statistics for this recipe. Give them or samples with --calibration.")
+        return self.statistics
+
+
 @dataclass
 class Program:
     """A pass never erases an op: it sends the users elsewhere, and `sweep` removes what is left unused."""
@@ -34,6 +76,7 @@ class Program:
     module: Any  # a builtin.module
     store: WeightStore
     notices: list[str] = field(default_factory=list)
+    given: Given = field(default_factory=Given)
 
     @property
     def main(self) -> Any:

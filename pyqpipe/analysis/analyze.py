@@ -3,17 +3,16 @@
 import math
 import numbers
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from pyqpipe.analysis.findings import Analysis, Layer
 from pyqpipe.analysis.histograms import histograms
-from pyqpipe.calibration.statistics import has_samples
+from pyqpipe.calibration.statistics import is_statistics
 from pyqpipe.compression import compress
 from pyqpipe.loading import Source, load
 from pyqpipe.model import Model, header
 from pyqpipe.recipe import Recipe
-from pyqpipe.samples import Batch, read_samples
+from pyqpipe.samples import Batch, Samples, read_samples
 from pyqpipe.simulation.errors import affordable, first_batches, layer_errors
 from pyqpipe.simulation.metrics import Closeness, Comparison
 from pyqpipe.simulation.opened import Simulation
@@ -42,13 +41,12 @@ def _whole(
     return outputs.snr, layers
 
 
-def describe(model: Model, small: Model, data: Any, samples: int | None = None) -> Analysis:
+def describe(model: Model, small: Model, data: Samples | None, samples: int | None = None) -> Analysis:
     """Of a compressed model and its original. With no `data`, it has the sizes and the weights' errors."""
     exact = model.program
     sites, batches, notices = find_sites(exact, small.program), [], []
     if data is not None:
-        source = read_samples(data, small.signature.inputs)
-        batches, notices = first_batches(source, samples or affordable(sites)), source.notices
+        batches, notices = first_batches(data, samples or affordable(sites)), data.notices
     figures: dict[str, tuple[float, ...]] = defaultdict(tuple)
     snr = None
     if batches:
@@ -82,9 +80,9 @@ def _source(model: Model) -> str:
 def analyze(
     model: Source,
     recipe: Recipe | StrPath | None = None,
-    calibration: Any = None,
+    calibration: object = None,
     *,
-    data: Any = None,
+    data: object = None,
     reference: Source | None = None,
     samples: int | None = None,
 ) -> Analysis:
@@ -95,19 +93,19 @@ def analyze(
     """
     if samples is not None and not (isinstance(samples, numbers.Integral) and samples > 0):
         raise Error(f"The number of samples must be at least 1, not {samples!r}. Leave it out for the default.")
-    if data is None and not has_samples(calibration):
+    if data is None and (calibration is None or is_statistics(calibration)):
         raise Error("Measuring errors needs sample inputs, and statistics hold none. Give some with --data.")
     model = load(model)
+    measured = read_samples(calibration if data is None else data, model.signature.inputs)
     if data is None:
-        data = calibration = list(calibration) if isinstance(calibration, Iterator) else calibration
-    elif not isinstance(data, Iterator):
-        read_samples(data, model.signature.inputs)  # a mistake shows before the long work
+        measured.keep()
+        calibration = measured
     if reference is None:
         if any(site.weight_noise for site in find_sites(model.program, model.program)):
             raise Error("The model is compressed already. Give the float model that it was made from with --reference.")
-        return describe(model, compress(model, recipe or "w8a8", calibration, check=False), data, samples)
+        return describe(model, compress(model, recipe or "w8a8", calibration, check=False), measured, samples)
     if recipe is not None:
         raise Error("With a reference, the model is taken as it is. Leave out the recipe or the reference.")
     if _source(reference := load(reference)) != _source(model):
         raise Error("The model was not made from this reference. Give the float model that `compress` read.")
-    return describe(reference, model, data, samples)
+    return describe(reference, model, measured, samples)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from pyqpipe.analysis.findings import Histogram
+from pyqpipe.analysis.figures import Histogram
 from pyqpipe.samples import Batch
 from pyqpipe.simulation.opened import Simulation
 from pyqpipe.simulation.sites import Site

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from importlib import resources
 
-from pyqpipe.analysis.findings import Analysis, Histogram, Layer, decibels
+from pyqpipe.analysis.figures import Figures, Histogram, Layer, decibels
 from pyqpipe.model.summary import SKIP_HEADS
 from pyqpipe.simulation.metrics import EXACT
 
@@ -42,7 +42,7 @@ def _picture(label: str, width: int, height: int, marks: Iterable[str]) -> str:
     return f'<svg role="img" aria-label="{escape(label)}" viewBox="0 0 {width} {height}">{"".join(marks)}</svg>'
 
 
-def _headline(analysis: Analysis) -> str:
+def _headline(analysis: Figures) -> str:
     summary = analysis.summary
     figures = [
         (
@@ -87,7 +87,7 @@ def _course(layers: Sequence[Layer]) -> str:
     return legend + _picture("Errors by layer", width, _HEIGHT + 50, marks)
 
 
-def _errors(analysis: Analysis) -> Iterator[str]:
+def _errors(analysis: Figures) -> Iterator[str]:
     yield "<h2>Error by layer</h2>"
     if analysis.samples:
         yield (
@@ -158,7 +158,7 @@ def _sizes(layers: Sequence[Layer]) -> str:
     return _table(["Layer", "Before", "After", "Precision", ""], rows, "sizes")
 
 
-def _skips(analysis: Analysis) -> Iterator[str]:
+def _skips(analysis: Figures) -> Iterator[str]:
     names = defaultdict(list)
     for skip in analysis.summary.skips:
         names[skip.kind, skip.reason].append(f"<code>{escape(skip.name)}</code>")
@@ -168,7 +168,7 @@ def _skips(analysis: Analysis) -> Iterator[str]:
         yield "<p>Nothing was skipped.</p>"
 
 
-def page(analysis: Analysis, title: str) -> str:
+def page(analysis: Figures, title: str) -> str:
     notices = dict.fromkeys((*analysis.summary.notices, *analysis.notices))
     parts = [
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">',
@@ -183,7 +183,7 @@ def page(analysis: Analysis, title: str) -> str:
     if analysis.histograms:
         parts.append("<h2>The worst layers' tensors</h2>")
         parts.append(
-            "<p>The values before rounding, with counts on a logarithmic scale. Codes cover the shaded range.</p>"
+            "<p>The values before quantization, with counts on a logarithmic scale. Codes cover the shaded range.</p>"
         )
         parts.append(f'<div class="plots">{"".join(map(_histogram, analysis.histograms))}</div>')
     parts += [

@@ -1,11 +1,11 @@
 """Divides samples into those to calibrate on, those to search on, and those to judge the result on."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from pyqpipe.samples import Batch, read_samples
+from pyqpipe.samples import Batch, Samples, read_samples
 from pyqpipe.samples.layout import has_batch_axis
 from pyqpipe.session.signature import TensorSpec
 from qpipe_dialect.errors import Error
@@ -14,7 +14,7 @@ _LEAST = 8
 
 
 class Parts(NamedTuple):
-    calibration: list[dict[str, np.ndarray]]
+    calibration: Samples
     search: list[Batch]
     held_out: list[Batch]
 
@@ -33,9 +33,9 @@ def _singles(batch: Batch, specs: Sequence[TensorSpec]) -> list[Batch]:
     ]
 
 
-def divide(specs: Sequence[TensorSpec], samples: Any, held_out: Any, labels: Any) -> Parts:
+def divide(specs: Sequence[TensorSpec], samples: Samples, held_out: Samples | None) -> Parts:
     """A half and two quarters, or with `held_out` samples, two halves. They take turns, in case they are sorted."""
-    singles = [each for batch in read_samples(samples, specs, labels=labels) for each in _singles(batch, specs)]
+    singles = [each for batch in samples for each in _singles(batch, specs)]
     if len(singles) < _LEAST:
         raise Error(
             f"A search sets samples aside, and {len(singles)} are too few. Give {_LEAST} at least; 100 are good."
@@ -47,7 +47,7 @@ def divide(specs: Sequence[TensorSpec], samples: Any, held_out: Any, labels: Any
             read_samples([each.inputs for each in chosen], specs, labels=np.concatenate(known) if known else None)
         )
 
-    calibration = [each.inputs for each in singles[::2]]
+    calibration = read_samples([each.inputs for each in singles[::2]], specs)
     if held_out is None:
         return Parts(calibration, batched(singles[1::4]), batched(singles[3::4]))
-    return Parts(calibration, batched(singles[1::2]), list(read_samples(held_out, specs)))
+    return Parts(calibration, batched(singles[1::2]), list(held_out))

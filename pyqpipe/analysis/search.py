@@ -14,12 +14,13 @@ from pyqpipe.analysis.ladder import Mix
 from pyqpipe.analysis.parts import Parts, divide
 from pyqpipe.analysis.survey import survey
 from pyqpipe.analysis.trials import Builder
-from pyqpipe.calibration.statistics import has_samples
+from pyqpipe.calibration.statistics import is_statistics
 from pyqpipe.compression import compress
 from pyqpipe.loading import Source, load
 from pyqpipe.model import Model, header
 from pyqpipe.model.model import check_suffix
 from pyqpipe.recipe import Recipe
+from pyqpipe.samples import Samples, read_samples
 from pyqpipe.simulation.opened import Simulation
 from pyqpipe.simulation.sites import find_sites
 from pyqpipe.support.files import StrPath
@@ -165,7 +166,7 @@ class _Search:
         nodes = (site.node for site in find_sites(self.model.program, self.build(()).program))
         return self.goal.is_about_quality or not any(ladder.changes_at("8 bits", self.base, node) for node in nodes)
 
-    def run(self, calibration: Any, *, is_held_out: bool) -> Choice:
+    def run(self, calibration: Samples, *, is_held_out: bool) -> Choice:
         """`is_held_out` says that the samples to judge on are no part of `calibration`."""
         judge, notices = Judge(self.float_model, self.parts.held_out, self.goal.metric), list[str]()
         count, closest = sum(batch.count for batch in self.parts.held_out), "It takes the float model"
@@ -193,14 +194,14 @@ class _Search:
 def search(
     model: Source,
     recipe: Recipe | StrPath = "w8a8",
-    calibration: Any = None,
+    calibration: object = None,
     *,
     target_snr: float | None = None,
     target_size: int | str | None = None,
     metric: Metric | None = None,
     max_loss: float | None = None,
-    labels: Any = None,
-    data: Any = None,
+    labels: object = None,
+    data: object = None,
     suffix: str = ".mlir",
 ) -> Choice:
     """Changes as little of `recipe` as meets the targets, or raises `TargetNotMet`.
@@ -213,9 +214,10 @@ def search(
     with ir_context():
         whole = read(model.program.module, header.SOURCE_BYTES, 0)
     goal = Goal(target_snr, None if target_size is None else parse_size(target_size, whole), metric, max_loss)
-    if not has_samples(calibration):
+    if calibration is None or is_statistics(calibration):
         raise Error("A search tries the model on sample inputs. Give about 100 with --calibration, and no statistics.")
-    calibration = list(calibration) if isinstance(calibration, Iterator) else calibration
-    parts = divide(model.signature.inputs, calibration, data, labels)
+    inputs = model.signature.inputs
+    (samples := read_samples(calibration, inputs, labels=labels)).keep()
+    parts = divide(inputs, samples, None if data is None else read_samples(data, inputs))
     suffix = check_suffix(Path(f"model{suffix}"))
-    return _Search(model, recipe, goal, parts, suffix).run(calibration, is_held_out=data is not None)
+    return _Search(model, recipe, goal, parts, suffix).run(samples, is_held_out=data is not None)

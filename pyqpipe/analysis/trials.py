@@ -4,11 +4,13 @@ from typing import Any
 
 from torch_mlir import ir
 
-from pyqpipe.calibration import Calibration, calibrate
+from pyqpipe.calibration.statistics import Calibration, gather_statistics
 from pyqpipe.compression import compress
-from pyqpipe.compression.weight_compression import prepare, reads_samples
+from pyqpipe.compression.compressing import prepared
+from pyqpipe.compression.needs import Needs
 from pyqpipe.model import Model
 from pyqpipe.recipe import Recipe
+from pyqpipe.samples import Samples
 from qpipe_dialect import ops
 from qpipe_dialect.attributes import read, to_attribute
 from qpipe_dialect.context import ir_context
@@ -45,25 +47,25 @@ def _slow_weights(program: Program, recipe: Recipe) -> dict[Any, tuple[str | Non
 class Builder:
     """Compresses one model by many recipes, from the same samples."""
 
-    def __init__(self, model: Model, samples: Any) -> None:
+    def __init__(self, model: Model, samples: Samples) -> None:
         self._model, self._samples = model, samples
         self._statistics: Calibration | None = None
         self._weights: dict[tuple[str | None, WeightOptions], Program] = {}
         self._last: tuple[Recipe, Model] | None = None
 
     @ir_context()
-    def _start(self, recipe: Recipe) -> tuple[Program, Any]:
+    def _start(self, recipe: Recipe) -> tuple[Program, Samples | Calibration]:
         """The float model with the weights that are known, and the calibration that the rest needs."""
-        program = self._model.program.copy()
-        nodes = prepare(program, recipe)
+        program = prepared(self._model.program, recipe)
+        needs = Needs.of(recipe, program)
         for op, key in _slow_weights(program, recipe).items():
             if source := self._weights.get(key):
                 with before(op):
                     replace(op.output, _copied(source.values_by_name()[str(key[0])], source, program))
         program.sweep()
-        if reads_samples(recipe, nodes) or not any(recipe.activations_for(node).needs_statistics for node in nodes):
+        if needs.samples or not needs.statistics:
             return program, self._samples
-        self._statistics = self._statistics or calibrate(self._model, self._samples)
+        self._statistics = self._statistics or gather_statistics(self._model, self._samples)
         return program, self._statistics
 
     def build(self, recipe: Recipe) -> Model:

@@ -100,7 +100,7 @@ def _refresh(program: Program, roundings: dict[Quantization, list[str]], seen: d
         )
 
 
-def recalibrate(model: Source, samples: Any, *, refresh: bool = False) -> Model:
+def recalibrate(model: Source, samples: object, *, refresh: bool = False) -> Model:
     """Records the range of each output channel of each quantized contraction, for `channel_ranges` to read.
 
     A range is that at the end of the contraction's kernel, after its activation and before its rounding. The model

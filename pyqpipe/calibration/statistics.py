@@ -16,7 +16,7 @@ from pyqpipe.calibration.probe import Probe
 from pyqpipe.compiler.targets import find_target
 from pyqpipe.loading import Source, load
 from pyqpipe.model import Model, header
-from pyqpipe.samples import read_samples
+from pyqpipe.samples import Samples, read_samples
 from pyqpipe.samples.progress import track
 from pyqpipe.support.files import StrPath, writing
 from pyqpipe.support.progress import waiting
@@ -101,7 +101,7 @@ def _statistics_of(digest: str, source: Calibration | StrPath) -> Calibration:
     return calibration
 
 
-def _is_statistics_file(source: Any) -> bool:
+def _is_statistics_file(source: object) -> bool:
     """A safetensors file has JSON after eight bytes of length. No file of samples does."""
     if not isinstance(source, str | os.PathLike):
         return False
@@ -112,25 +112,34 @@ def _is_statistics_file(source: Any) -> bool:
         return False  # the reader of samples says what is wrong
 
 
-def is_statistics(source: Any) -> bool:
+def is_statistics(source: object) -> bool:
     return isinstance(source, Calibration) or _is_statistics_file(source)
 
 
-def has_samples(calibration: Any) -> bool:
-    return calibration is not None and not is_statistics(calibration)
+def open_calibration(model: Model, source: object) -> Samples | Calibration | None:
+    """Opens what a user gave as `calibration`. The steps after this see batches or statistics, and no paths."""
+    if source is None or isinstance(source, Samples):
+        return source
+    if isinstance(source, Calibration | str | os.PathLike) and is_statistics(source):
+        with ir_context():
+            return _statistics_of(read(model.program.module, header.SOURCE), source)
+    return read_samples(source, model.signature.inputs)
 
 
-def calibrate(model: Source, samples: Any, *, executor: Executor | None = None) -> Calibration:
+def calibrate(model: Source, samples: object, *, executor: Executor | None = None) -> Calibration:
     """`samples` is an iterable of input dicts, arrays or tuples, or a path: an .npz, an .npy or a folder of them.
 
     An `executor` takes the samples in shards, and gives the same statistics.
     """
     check_executor(executor)
-    return _calibrate(load(model), samples, executor, histograms=True)
+    model = load(model)
+    return gather_statistics(model, read_samples(samples, model.signature.inputs), executor)
 
 
-def _calibrate(model: Model, samples: Any, executor: Executor | None, *, histograms: bool) -> Calibration:
-    batches = read_samples(samples, model.signature.inputs)
+def gather_statistics(
+    model: Model, batches: Samples, executor: Executor | None = None, *, histograms: bool = True
+) -> Calibration:
+    """Without `histograms`, they serve only the min/max observer."""
     with ir_context():
         WidenFloat16()(program := model.program.copy())
         program.sweep()
@@ -143,14 +152,3 @@ def _calibrate(model: Model, samples: Any, executor: Executor | None, *, histogr
         count += batch.count
         collector.add({name: batch.unpadded(tensor) for name, tensor in probe.run(batch.inputs).items()})
     return Calibration(collector.tensors, count, source, tuple(batches.notices))
-
-
-def calibration_for(
-    model: Source, source: Any, executor: Executor | None = None, *, histograms: bool = True
-) -> Calibration:
-    """From statistics, a file of them, or samples. Without `histograms`, they serve only the min/max observer."""
-    model = load(model)
-    if not is_statistics(source):
-        return _calibrate(model, source, executor, histograms=histograms)
-    with ir_context():
-        return _statistics_of(read(model.program.module, header.SOURCE), source)

@@ -81,6 +81,7 @@ def compress(
     """Compress a model, and save it as .mlir or as ONNX. Exits with 1 if nothing meets a target."""
     from pyqpipe.analysis.analyze import describe
     from pyqpipe.calibration.statistics import is_statistics
+    from pyqpipe.samples import read_samples
 
     is_search, protect = target_snr is not None or target_size is not None, inputs_of(model, recipe, calibration, data)
     _check_model_output(output, protect)
@@ -113,9 +114,10 @@ def compress(
         small, chosen = choice.model, choice.recipe
     else:
         small = pyqpipe.compress(loaded, chosen, calibration, plan_only=plan_only, check=check)
-    analysis = (
-        describe(loaded, small, data or (None if is_statistics(calibration) else calibration)) if report else None
-    )
+    analysis = None
+    if report:
+        source = data or (None if is_statistics(calibration) else calibration)
+        analysis = describe(loaded, small, read_samples(source, small.signature.inputs) if source else None)
     notices = small.save(output, exact=exact)
     if save_recipe:
         chosen.save(save_recipe)
@@ -161,17 +163,21 @@ def opt(
     passes: Annotated[str, typer.Option(metavar="PIPELINE", help="Such as 'fuse,layout,lower{isa=avx2}'.")] = "",
     output: Annotated[Path | None, output_option("OUT.mlir")] = None,
     shape: Shapes = None,
+    recipe: Annotated[str | None, typer.Option(help=f"{RECIPE_HELP} The passes that plan need it.")] = None,
+    calibration: CalibrationPath = None,
 ) -> None:
     """Run passes on a model, and print the IR or save it."""
     from pyqpipe.loading import hand_written
     from qpipe_passes.pipeline import parse
 
     if output:
-        _check_model_output(output, inputs_of(model))
+        _check_model_output(output, inputs_of(model, recipe, calibration))
     pipeline = parse(passes)
 
     def run(source: "Path | pyqpipe.Model") -> "pyqpipe.Model":
-        return pyqpipe.run_passes(pyqpipe.load(source, parse_shapes(shape)), pipeline)
+        return pyqpipe.run_passes(
+            pyqpipe.load(source, parse_shapes(shape)), pipeline, recipe=recipe, calibration=calibration
+        )
 
     functions = hand_written.read_functions(model) if hand_written.is_hand_written(model) else {}
     if functions and not output:

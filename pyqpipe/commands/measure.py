@@ -31,11 +31,12 @@ def calibrate(
     as_json: Json = False,
 ) -> None:
     """Run the float model on samples, and save statistics that serve any recipe."""
-    from pyqpipe.calibration.statistics import calibration_for
+    from pyqpipe.calibration.statistics import Calibration, gather_statistics, open_calibration
 
     check_output(output, inputs_of(model, *calibration))
     loaded = pyqpipe.load(model, parse_shapes(shape))
-    first, *others = (calibration_for(loaded, source) for source in calibration)
+    opened = filter(None, (open_calibration(loaded, source) for source in calibration))
+    first, *others = (each if isinstance(each, Calibration) else gather_statistics(loaded, each) for each in opened)
     result = first.merge(*others)
     result.save(output)
     show_notices(result.notices)

@@ -1,38 +1,42 @@
 """`compress` and `run_passes`: from one model to another."""
 
 from concurrent.futures import Executor
-from functools import partial
-from typing import Any
 
-from pyqpipe.calibration.executors import check_executor, in_order
-from pyqpipe.calibration.statistics import calibration_for, has_samples
+from pyqpipe.calibration.executors import check_executor
+from pyqpipe.calibration.statistics import is_statistics, open_calibration
 from pyqpipe.compression import health
-from pyqpipe.compression.weight_compression import (
-    checked_calibration,
-    choose_weights,
-    finish,
-    guide_weights,
-    prepare,
-    reads_samples,
-)
+from pyqpipe.compression.needs import Needs
 from pyqpipe.loading import Source, load
 from pyqpipe.model import Model
 from pyqpipe.recipe import Recipe
+from pyqpipe.samples import Samples
 from pyqpipe.support.files import StrPath
 from pyqpipe.support.progress import waiting
 from qpipe_dialect.context import ir_context
 from qpipe_dialect.errors import Error
 from qpipe_passes.pipeline import Pipeline, run
-from qpipe_passes.plan.activations import plan_activations
-from qpipe_passes.plan.layers import plan_layers
-from qpipe_passes.weights.compress import Mapper, compress_planned
-from qpipe_passes.weights.uses import float_weights
+from qpipe_passes.program import Program
+from qpipe_passes.weights.plan import changes_weights
+
+
+@ir_context()
+def prepared(program: Program, recipe: Recipe) -> Program:
+    """A copy with the weights that the recipe will see."""
+    if not changes_weights(program, recipe):
+        return program.copy()
+    return run(program, "tie-weights" if recipe.weights.encoding.keeps_float16 else "widen-float16,tie-weights")
+
+
+def _pipeline(recipe: Recipe, *, plan_only: bool, fake: bool) -> list[str]:
+    if plan_only:
+        return ["plan"]
+    return ["plan", "rewrite", *["plan-float16,compute-float16"] * recipe.uses_float16, *["decompress-weights"] * fake]
 
 
 def compress(
     model: Source,
     recipe: Recipe | StrPath = "w8a8",
-    calibration: Any = None,
+    calibration: object = None,
     *,
     plan_only: bool = False,
     fake: bool = False,
@@ -48,42 +52,40 @@ def compress(
     work on each weight, and gives the same bytes.
     """
     check_executor(executor)
-    mapper: Mapper = partial(in_order, executor) if executor else map
     recipe, model = Recipe.of(recipe), load(model)
-    with ir_context():
-        program = model.program.copy()
-    nodes = prepare(program, recipe)
-    check = check and not plan_only and has_samples(calibration)
-    calibration, trial = health.set_aside(calibration)
-    calibration = checked_calibration(recipe, nodes, calibration)
-    wishes, statistics = {recipe.activations_for(node) for node in nodes}, None
-    if any(wish.needs_statistics for wish in wishes):
-        if calibration is None:
-            raise Error(
-                "The recipe quantizes activations, and that needs sample inputs. Give about 100 with --calibration."
-            )
-        histograms = any(wish.observer != "minmax" for wish in wishes)
-        statistics = calibration_for(model, calibration, executor, histograms=histograms)
-        program.notices.extend(statistics.notices)
-    elif calibration is not None and not check and not reads_samples(recipe, nodes):
+    program = prepared(model.program, recipe)
+    needs, check = Needs.of(recipe, program), check and not plan_only and not is_statistics(calibration)
+    if calibration is not None and not (needs.statistics or needs.samples or check):
         program.notices.append("the recipe needs no calibration for this model, so the samples were not read")
-    with ir_context(), waiting("Compressing"):
-        choose_weights(program, recipe)
-        ranges = plan_layers(program, recipe, statistics.tensors) if statistics else {}
-        guide_weights(program, recipe, calibration, mapper)
-        if any(wish.scales != "none" for wish in wishes):
-            plan_activations(program, recipe, ranges)
-        if not plan_only:
-            if executor:  # ahead of the pass that would do it here
-                compress_planned(program, float_weights(program), mapper=mapper)
-                program.sweep()
-            program = finish(run(program, "rewrite"), recipe, calibration, fake=fake)
-    if check:
-        program.notices += health.check(model.program, program, recipe, trial)
+        calibration = None
+    needs.check(opened := open_calibration(model, calibration))
+    if check and isinstance(opened, Samples):
+        opened.keep(health.MOST)
+    given = needs.gather(model, opened, executor)
+    with waiting("Compressing"):
+        program = run(program, _pipeline(recipe, plan_only=plan_only, fake=fake), given)
+    if opened and (needs.statistics or needs.samples):
+        program.notices += [notice for notice in opened.notices if notice not in program.notices]
+    if check and isinstance(opened, Samples):
+        program.notices += health.check(model.program, program, recipe, opened)
     return Model(program, model.sources)
 
 
-def run_passes(model: Source, pipeline: Pipeline) -> Model:
-    """Runs a pipeline: text such as "fuse,lower{isa=avx2}", a callable that takes a `Program`, or a list of those."""
+def run_passes(
+    model: Source, pipeline: Pipeline, *, recipe: Recipe | StrPath | None = None, calibration: object = None
+) -> Model:
+    """Runs a pipeline: text such as "fuse,lower{isa=avx2}", a callable that takes a `Program`, or a list of those.
+
+    The passes that plan need a `recipe`, and a `calibration` as `compress` does.
+    """
     model = load(model)
-    return Model(run(model.program, pipeline), model.sources)
+    if recipe is None:
+        if calibration is not None:
+            raise Error("--calibration is of no use without a recipe. Add --recipe w8a8.")
+        return Model(run(model.program, pipeline), model.sources)
+    needs = Needs.of(Recipe.of(recipe), model.program)
+    if isinstance(opened := open_calibration(model, calibration), Samples):
+        opened.keep()  # any number of passes may read them
+    program = run(model.program, pipeline, needs.gather(model, opened))
+    program.notices += [notice for notice in (opened.notices if opened else ()) if notice not in program.notices]
+    return Model(program, model.sources)

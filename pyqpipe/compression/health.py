@@ -1,15 +1,11 @@
 """A quick look, after compressing, for a recipe that has ruined the model."""
 
-import itertools
 import math
 import warnings
-from collections.abc import Iterator
-from typing import Any
 
-from pyqpipe.model import header
 from pyqpipe.model.summary import multiplies
 from pyqpipe.recipe import Recipe
-from pyqpipe.samples import Batch, read_samples
+from pyqpipe.samples import Batch, Samples
 from pyqpipe.simulation.errors import affordable, first_batches, layer_errors
 from pyqpipe.simulation.metrics import MIN_AGREEMENT, MIN_SNR, Comparison
 from pyqpipe.simulation.opened import Arrays, Simulation
@@ -18,20 +14,12 @@ from qpipe_dialect.context import ir_context
 from qpipe_dialect.errors import Error
 from qpipe_passes.program import Program
 
-_FEWEST, _MOST = 8, 32  # samples
+_FEWEST, MOST = 8, 32  # samples
 _WORK = 1.5e11  # multiplies, which take a few seconds
 _ANSWER_BYTES = 1 << 26
 _SIGMAS, _CLEARLY_RUINED = 2.3, 0.6
 _LARGEST = 1 << 30  # bytes of weights; the simulation holds them all in float32
 _NAMED = 3
-
-
-def set_aside(samples: Any) -> tuple[Any, Any]:
-    """The samples, and something that gives their first few again."""
-    if not isinstance(samples, Iterator):
-        return samples, samples
-    first = list(itertools.islice(samples, _MOST))
-    return itertools.chain(first, samples), first
 
 
 def _float_answers(exact: Program, batches: list[Batch]) -> list[Arrays]:
@@ -87,14 +75,13 @@ def _diagnosis(exact: Program, compressed: Program, recipe: Recipe, batches: lis
     )
 
 
-def check(exact: Program, compressed: Program, recipe: Recipe, samples: Any) -> list[str]:
+def check(exact: Program, compressed: Program, recipe: Recipe, samples: Samples) -> list[str]:
     """Notices. A healthy model gets none."""
     if sum(array.nbytes for array in exact.store.values()) > _LARGEST:
         return ["a model of over 1 GiB is not tried on the samples. Validate it"]
     with ir_context():
-        inputs = header.signature_of(exact).inputs
         count = _WORK / max(sum(map(multiplies, exact.all_ops())), 1)
-    batches = first_batches(read_samples(samples, inputs), int(min(_MOST, max(_FEWEST, count))))
+    batches = first_batches(samples, int(min(MOST, max(_FEWEST, count))))
     try:
         if not (symptom := _symptom(exact, compressed, batches)):
             return []

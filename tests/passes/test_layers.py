@@ -6,10 +6,7 @@ import pytest
 import pyqpipe
 from models import Net, random_inputs, run_onnx, snr
 from pyqpipe.recipe import Recipe
-from qpipe_dialect.context import ir_context
-from qpipe_passes.plan.layers import plan_layers
-from qpipe_passes.plan.records import DYNAMIC, MEANS
-from qpipe_passes.weights.plan import plan_weights
+from qpipe_passes.plan.records import DYNAMIC, MEANS, SMOOTHED_RANGE
 from quantized import computing_ops, file_check, marks, quantize, simulated, statistics_of, w8a8
 
 CHANNELS = 32
@@ -59,10 +56,8 @@ def test_equalization_is_exact_in_float_and_gains_once_rounded(reader):
     proto = net.model(READERS[reader](net))
     model, (unseen, *samples) = pyqpipe.load(proto), random_inputs(proto, 4)
     statistics = statistics_of(model, samples)
-    with ir_context():
-        plan_weights(program := model.program.copy(), w8a8())
-        assert len(plan_layers(program, w8a8(), statistics.tensors)) == len(statistics.tensors) + 1
-    assert closeness(proto, pyqpipe.Model(program), unseen) > 120
+    smoothed = pyqpipe.run_passes(model, "plan-weights,smooth-quant", recipe=w8a8(), calibration=statistics)
+    assert len(marks(smoothed, SMOOTHED_RANGE)) == 1 and closeness(proto, smoothed, unseen) > 120
     plain, equalized = (pyqpipe.compress(model, recipe, statistics) for recipe in (w8a8(**PLAIN), w8a8()))
     assert closeness(proto, plain, unseen) < 15 and closeness(proto, equalized, unseen) > 33
 

@@ -1,15 +1,16 @@
 """Textual pipelines, a user's own passes, and `opt`."""
 
+import numpy as np
 import pytest
 
 import pyqpipe
 from command_line import command
-from models import Net
+from models import Net, random_inputs
 from qpipe_dialect.attributes import write
 from qpipe_passes import pipeline
 from qpipe_passes.graph import kind, replace
 from qpipe_passes.lower.lower import Lower
-from quantized import computing_ops, quantize, rounded
+from quantized import computing_ops, groups, quantize, rounded, statistics_of
 
 
 @pytest.fixture(scope="module")
@@ -42,9 +43,9 @@ def test_a_bad_pipeline_is_explained(text, message):
 @pytest.mark.parametrize("name", sorted(pipeline.PASSES.keys() - {"lower", "compute-float16"}))
 def test_each_pass_runs_alone_and_leaves_its_argument(model, name):
     before = str(model)
-    once = pyqpipe.run_passes(model, name)
+    once = pyqpipe.run_passes(model, name, recipe="w8a8-dynamic")
     assert str(model) == before
-    assert computing_ops(pyqpipe.run_passes(once, name)) == computing_ops(once)
+    assert computing_ops(pyqpipe.run_passes(once, name, recipe="w8a8-dynamic")) == computing_ops(once)
 
 
 def test_a_users_pass_runs_among_ours(model):
@@ -91,3 +92,44 @@ def test_opt_prints_or_saves(model, tmp_path):
     assert computing_ops(pyqpipe.load(tmp_path / "out.mlir")) == "Q qpipe.matmul Neg"
     assert command("opt", source, "--passes", "fuze", "-o", tmp_path / "bad.mlir").code == 2
     assert not (tmp_path / "bad.mlir").exists()
+
+
+def test_opt_plans_and_rewrites_as_compress_does(tmp_path):
+    net = Net()
+    x = net.Mul(net.input("x", [30, 64]), np.r_[50.0, np.ones(63)])
+    proto = net.model(net.MatMul(net.Relu(net.MatMul(x, net.weight(64, 64))), net.weight(64, 64)))
+    pyqpipe.load(proto).save(source := tmp_path / "float.mlir")
+    np.save(data := tmp_path / "data.npy", net.rng.standard_normal((60, 64), np.float32))
+    pyqpipe.Recipe("w8a8", weights={"bits": 4}).save(recipe := tmp_path / "recipe.toml")
+    given = "--recipe", recipe, "--calibration", data
+    assert command("opt", source, "--passes", "plan,rewrite", *given, "-o", tmp_path / "opt.mlir").code == 0
+    ours, theirs = pyqpipe.load(tmp_path / "opt.mlir"), pyqpipe.compress(source, recipe, data, check=False)
+    assert "equalized" in str(ours) and computing_ops(ours) == computing_ops(theirs)
+    np.testing.assert_equal(dict(ours.program.store), dict(theirs.program.store))
+
+
+def test_a_saved_step_of_the_plan_loses_nothing(tmp_path):
+    net = Net()
+    proto = net.model(net.MatMul(net.Mul(net.input("x", [30, 64]), np.r_[50.0, np.ones(63)]), net.weight(64, 64)))
+    model = pyqpipe.load(proto)
+    given = {"recipe": "w8a8", "calibration": statistics_of(model, random_inputs(proto))}
+    whole = pyqpipe.run_passes(model, "plan", **given)
+    for number, step in enumerate(pipeline.STAGES["plan"]):
+        pyqpipe.run_passes(model, step, **given).save(path := tmp_path / f"{number}.mlir")
+        model = pyqpipe.load(path)
+    assert "equalized" in str(model) and groups(model) == groups(whole)
+
+
+@pytest.mark.parametrize(
+    ("passes", "given", "message"),
+    [
+        ("plan", {}, "plan-weights needs a recipe"),
+        ("smooth-quant", {"recipe": "w8a8"}, "smooth-quant needs statistics"),
+        ("plan", {"recipe": pyqpipe.Recipe("w4", weights={"rounding": "gptq"})}, "needs sample inputs"),
+        ("plan", {"calibration": "data.npz"}, "no use without a recipe"),
+    ],
+)
+def test_a_pass_says_what_it_lacks(passes, given, message):
+    net = Net()
+    with pytest.raises(pyqpipe.Error, match=message):
+        pyqpipe.run_passes(net.model(net.MatMul(net.input("x", [1, 64]), net.weight(64, 64))), passes, **given)

@@ -1,7 +1,7 @@
 """Rounding that keeps a layer's results close, rather than its weights (GPTQ; Frantar et al. 2022).
 
 Weights are rounded one place of the sum at a time, and those not yet rounded make up for the error so far. With the
-second moments H = L' D L, where L is lower triangular with a unit diagonal, an error e in the weights costs
+Hessian H = L' D L, where L is lower triangular with a unit diagonal, an error e in the weights costs
 sum(D * (L e)**2). So each weight is rounded after the earlier terms of its row of L e are added to it, and no inverse
 is needed. All of it is float64, so that the order in which a BLAS adds does not change a code.
 """
@@ -13,7 +13,7 @@ import numpy as np
 
 from qpipe_dialect.blocks import spread
 from qpipe_passes.numerics.affine import Codes
-from qpipe_passes.numerics.moments import Moments
+from qpipe_passes.numerics.hessians import Hessian
 
 _RUN = 64  # places whose earlier errors are gathered in one matrix product
 _DAMPING, _DAMPING_OF_FEW_ROWS, _DAMPING_OF_MEAN = 0.01, 0.1, 0.1
@@ -56,15 +56,15 @@ def _factor(sums: np.ndarray, rows: int) -> tuple[np.ndarray, np.ndarray, np.nda
 
 
 class Feedback:
-    """Rounds one weight, given the moments of its inputs."""
+    """Rounds one weight, given its Hessian."""
 
-    def __init__(self, weight_shape: Sequence[int], layout: Layout, moments: Moments) -> None:
+    def __init__(self, weight_shape: Sequence[int], layout: Layout, hessian: Hessian) -> None:
         self.shape, self.layout, self._factors = tuple(weight_shape), layout, []
         self._costs = np.empty((layout.groups, layout.depth(weight_shape), 1))
-        for part, sums in moments.parts():
-            order, lower, costs = _factor(sums, moments.rows)
+        for part, sums in hessian.parts():
+            order, lower, costs = _factor(sums, hessian.rows)
             self._factors.append((part.start + order, lower))
-            self._costs[:, part.start + order, 0] = costs / moments.rows
+            self._costs[:, part.start + order, 0] = costs / hessian.rows
 
     def importance(self) -> np.ndarray:
         """What a squared rounding error costs at each weight, once later weights have made up for it. At most 1."""

@@ -5,6 +5,7 @@ its way from one such op to another.
 """
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from torch_mlir import ir
@@ -13,15 +14,27 @@ from qpipe_dialect import ops
 from qpipe_dialect.attributes import read, write
 from qpipe_dialect.verifiers import MAX_INTEGER_DEPTH
 from qpipe_dialect.weight_ops import integer_form
+from qpipe_passes.base import Pass
 from qpipe_passes.dynamic import separable_axes
 from qpipe_passes.graph import SKIP, is_constant, is_output, kind, name_of, producer, users
 from qpipe_passes.numerics.statistics import Statistics
-from qpipe_passes.op_table import CONTRACTIONS, MASK_VALUE, moved_operands
+from qpipe_passes.op_table import CONTRACTIONS, moved_operands
 from qpipe_passes.patterns import Chain, Contraction, is_product, why_not_batched, why_not_fused
 from qpipe_passes.plan.demand import Candidates, coded_operands, own_result
-from qpipe_passes.plan.nodes import node_of
+from qpipe_passes.plan.nodes import node_of, plannable_nodes
 from qpipe_passes.plan.options import ActivationOptions, Choices
-from qpipe_passes.plan.records import COVERED_BY, DYNAMIC, GROUPS, OPERANDS, RESULT, SPARE, Groups
+from qpipe_passes.plan.ranges import is_rounded, statistics_of, why_no_range
+from qpipe_passes.plan.records import (
+    COVERED_BY,
+    DYNAMIC,
+    GROUPS,
+    OPERANDS,
+    RESULT,
+    SHARED_RANGE,
+    SMOOTHED_RANGE,
+    SPARE,
+    Groups,
+)
 from qpipe_passes.plan.sharing import Share
 from qpipe_passes.program import Program
 from qpipe_passes.weights.encoding import plan_of
@@ -54,19 +67,6 @@ def _why_no_product(op: Any, options: ActivationOptions) -> str | None:
             "(set `products = true` to quantize them)"
         )
     return "run-time scales need a constant weight" if options.scales == "dynamic" else why_not_batched(op)
-
-
-def is_rounded(value: ir.Value) -> bool:
-    return isinstance(producer(value), ops.Dequantize | ops.DynamicDequantize)
-
-
-def why_no_range(statistics: Mapping[str, Statistics], *values: ir.Value) -> str | None:
-    for name in (str(name_of(value)) for value in values):
-        if (seen := statistics.get(name)) is None:
-            return f"the statistics have no range for {name!r}"
-        if not seen.finite or max(-seen.low, seen.high) > MASK_VALUE:
-            return f"calibration found NaN, infinity or a mask in {name!r}"
-    return None
 
 
 class _Planner:
@@ -168,17 +168,27 @@ class _Planner:
         write(self.program.main, GROUPS, groups or None)
 
 
-def plan_activations(program: Program, choices: Choices, statistics: Mapping[str, Statistics]) -> None:
-    """Runs after `plan_weights`, since integer sums need quantized weights."""
-    planner, integer = _Planner(program, statistics), {}
-    for op in program.all_ops():
-        if kind(op) not in CONTRACTIONS or is_rounded(op.operands[0]):
-            continue
-        options = choices.activations_for(node_of(op))
-        write(op, SKIP, reason := planner.why_not(op, options, choices))
-        is_dynamic = options.scales == "dynamic" or read(op, DYNAMIC) is not None
-        write(op, DYNAMIC, separable_axes(op) if is_dynamic and reason is None else None)
-        if reason is None and not is_dynamic:
-            integer[planner.candidates.multiplying[op]] = options.rounding
-    planner.place(integer)
-    planner.record()
+@dataclass(frozen=True)
+class PlanActivations(Pass):
+    """It runs after `plan-weights`, since integer accumulators need quantized weights."""
+
+    name = "plan-activations"
+
+    def __call__(self, program: Program) -> None:
+        choices = program.given.choices_for(self.name)
+        if all(choices.activations_for(node).scales == "none" for node in plannable_nodes(program)):
+            return
+        planner, integer = _Planner(program, statistics_of(program, self.name)), {}
+        for op in program.all_ops():
+            for attribute in SHARED_RANGE, SMOOTHED_RANGE:  # from here on, the groups say it all
+                write(op, attribute, None)
+            if kind(op) not in CONTRACTIONS or is_rounded(op.operands[0]):
+                continue
+            options = choices.activations_for(node_of(op))
+            write(op, SKIP, reason := planner.why_not(op, options, choices))
+            is_dynamic = options.scales == "dynamic" or read(op, DYNAMIC) is not None
+            write(op, DYNAMIC, separable_axes(op) if is_dynamic and reason is None else None)
+            if reason is None and not is_dynamic:
+                integer[planner.candidates.multiplying[op]] = options.fake_quantization
+        planner.place(integer)
+        planner.record()

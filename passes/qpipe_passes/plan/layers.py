@@ -1,48 +1,49 @@
-"""Decides, from the statistics of each channel, what keeps a layer accurate: factors, run-time scales, a new bias.
+"""The layers that will run in integers, with the statistics of each channel of their inputs."""
 
-It runs between the plans for weights and for activations. Equalization changes the weights that are then rounded, so it
-is carried out at once, and leaves a model that computes the same in float.
-"""
-
-import math
 from collections import defaultdict
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from torch_mlir import ir
 
 from qpipe_dialect import ops
-from qpipe_dialect.attributes import read, write
+from qpipe_dialect.attributes import read
 from qpipe_dialect.records import RESIDUAL_STEPS
-from qpipe_dialect.store import WeightStore
-from qpipe_dialect.tensors import shape_of
-from qpipe_passes.channel_weights import by_channels, has_outputs_first, input_axis, mean_result
-from qpipe_passes.dynamic import separable_axes
+from qpipe_passes.channel_weights import by_channels, input_axis
 from qpipe_passes.encodings.base import WeightPlan
-from qpipe_passes.graph import kind, name_of, onnx_attribute, onnx_op, producer, set_name, users
+from qpipe_passes.graph import kind, name_of, producer, users
 from qpipe_passes.numerics.channels import Channels
 from qpipe_passes.numerics.equalization import Layer, Scaling, Weights
 from qpipe_passes.numerics.statistics import Statistics
 from qpipe_passes.op_table import moved_operands
 from qpipe_passes.patterns import Contraction
-from qpipe_passes.plan.activations import is_rounded, why_no_range
 from qpipe_passes.plan.demand import Candidates
 from qpipe_passes.plan.nodes import node_of
-from qpipe_passes.plan.options import ActivationOptions, Choices
-from qpipe_passes.plan.records import DYNAMIC, MEANS
+from qpipe_passes.plan.options import ActivationOptions
+from qpipe_passes.plan.ranges import is_rounded, statistics_of, why_no_range
+from qpipe_passes.plan.records import SHARED_RANGE
 from qpipe_passes.plan.sharing import codes_for, observe
 from qpipe_passes.program import Program
 from qpipe_passes.weights.encoding import plan_of
 
-# Run-time scales cost a pass over floats. They are for a layer that is noisier than this, and that they help this much.
-_POOR_DB, _LEAST_GAIN_DB = 20, 6
-_RECURRENT_USES = 16  # of one weight
 
+@dataclass(frozen=True)
+class Readers:
+    """The contractions that read one input with the same options. They share its codes, so they are tuned together."""
 
-def _decibels(signal: float, noise: float) -> float:
-    return 10 * math.log10(max(signal, 1e-300) / max(noise, 1e-300))
+    contractions: list[Contraction]
+    options: ActivationOptions
+    statistics: Statistics  # of the input
+    channels: Channels
+
+    @property
+    def input(self) -> ir.Value:
+        return self.contractions[0].input
+
+    @property
+    def ops(self) -> list[Any]:
+        return [each.op for each in self.contractions]
 
 
 def _integer_plan(contraction: Contraction) -> WeightPlan | None:
@@ -57,102 +58,55 @@ def _can_scale(op: Any) -> bool:
     return plan is not None and plan.encoding.takes_smoothing and len(list(weight.result.uses)) == 1
 
 
-def _scaled(store: WeightStore, key: str, factors: np.ndarray) -> np.ndarray:
-    weight = store[key]
-    return (weight.reshape(len(factors), -1, weight.shape[1], weight[0, 0].size) * factors).reshape(weight.shape)
+class Layers:
+    def __init__(self, program: Program, pass_name: str) -> None:
+        self.program, self.choices = program, program.given.choices_for(pass_name)
+        self.statistics = statistics_of(program, pass_name)
+        self.contractions: list[Contraction] = []  # with an integer weight, and an input whose channels were measured
+        if self.statistics:
+            candidates = Candidates(program)
+            chains = (*candidates.multiplying.values(), *candidates.connecting.values())
+            self._kernel_ends = {chain.last: chain for chain in chains}
+            found = (each for each in chains if isinstance(each, Contraction))
+            self.contractions = [each for each in found if _integer_plan(each) and self._channels(each)]
 
-
-def _scale_weight(program: Program, op: Any, factors: np.ndarray) -> None:
-    """The store computes the new weight when it is read, so that the model is not held twice."""
-    weight, groups = producer(op.operands[1]), onnx_attribute(op, "group", 1)
-    lined_up = factors.reshape((groups, 1, -1, 1) if has_outputs_first(op) else (groups, -1, 1, 1))
-    key = read(weight, "key")
-    write(weight, "key", program.store.add(f"{key}.equalized", partial(_scaled, program.store, key, lined_up)))
-
-
-class _Tuner:
-    def __init__(self, program: Program, statistics: Mapping[str, Statistics]) -> None:
-        self.program, self.statistics, self.candidates = program, dict(statistics), Candidates(program)
-        chains = (*self.candidates.multiplying.values(), *self.candidates.connecting.values())
-        self.kernel_ends, self.names = {chain.last: chain for chain in chains}, set(program.values_by_name())
-
-    def channels(self, contraction: Contraction) -> Channels | None:
+    def _channels(self, contraction: Contraction) -> Channels | None:
         if is_rounded(contraction.input) or why_no_range(self.statistics, contraction.input):
             return None
         channels = self.statistics[str(name_of(contraction.input))].channels
         return channels if channels and channels.count and channels.axis == input_axis(contraction.op) else None
 
-    def is_free_to_scale(self, value: ir.Value, readers: list[Any]) -> bool:
+    def by_weight(self) -> list[list[Contraction]]:
+        uses = defaultdict(list)
+        for each in self.contractions:
+            uses[each.weight].append(each)
+        return list(uses.values())
+
+    def readers(self) -> Iterator[Readers]:
+        """Of static scales, less the steps of recurrent layers, which must stay alike."""
+        groups = defaultdict(list)
+        for each in (each for steps in self.by_weight() for each in steps if read(each.op, SHARED_RANGE) is None):
+            groups[each.input, self.choices.activations_for(node_of(each.op))].append(each)
+        for (value, options), group in groups.items():
+            if options.needs_statistics and (channels := self._channels(group[0])):
+                yield Readers(group, options, self.statistics[str(name_of(value))], channels)
+
+    def can_smooth(self, readers: Readers) -> bool:
         """Whether factors would need no pass over the tensor of their own, and would not keep it from being codes."""
-        maker = producer(value)
-        if (chain := self.kernel_ends.get(maker)) is None:
+        if not readers.options.equalize or not all(map(_can_scale, readers.ops)):
+            return False
+        maker = producer(readers.input)
+        if (chain := self._kernel_ends.get(maker)) is None:
             return not moved_operands(maker)
         if kind(chain.op) == "Conv" and any(link.step.kind in RESIDUAL_STEPS for link in chain.links):
             return False  # free on our kernels, but ONNX runtimes would then add the shortcut in float
-        return set(users(value)) <= set(readers)
+        return set(users(readers.input)) <= set(readers.ops)
 
-    def equalize(self, value: ir.Value, readers: list[Any], scaling: Scaling, axis: int) -> None:
-        name = f"{name_of(value)}.equalized"
-        while name in self.names:
-            name += "'"
-        self.names.add(name)
-        reciprocals = (1 / scaling.factors).reshape(-1, *(1,) * (len(shape_of(value)) - axis - 1))
-        with ir.InsertionPoint(readers[0]), ir.Location.name(name):
-            scaled = onnx_op("Mul", [value, self.program.weight(f"{name}.factors", reciprocals)], value.type)
-        set_name(scaled, name)
-        self.statistics[name] = Statistics(scaling.low, scaling.high)
-        for op in readers:
-            op.operands[0] = scaled
-            _scale_weight(self.program, op, scaling.factors)
-
-    def share_range(self, steps: list[Contraction]) -> None:
-        """With one range and no bias of their own, the steps of a recurrent layer share a kernel and its constants."""
-        names, whole = [str(name_of(each.input)) for each in steps], Statistics()
-        for name in dict.fromkeys(names):
-            whole.merge(self.statistics[name])
-        self.statistics.update(dict.fromkeys(names, whole))
-
-    def tune(self, readers: list[Contraction], options: ActivationOptions, channels: Channels) -> None:
-        value, nodes, means = readers[0].input, [each.op for each in readers], channels.mean
+    def estimate(self, readers: Readers) -> tuple[Layer, Scaling]:
+        """The model of the layer's noise, and its static range with no factors."""
         weights = []
-        for each in readers:
+        for each in readers.contractions:
             weight, plan = self.program.array(each.op.operands[1]), _integer_plan(each)
             weights.append(Weights(by_channels(each.op, weight), plan.bits if plan else 8))
-            if options.correct_bias:
-                write(each.op, MEANS, {"input": means, "result": mean_result(each.op, weight, means)})
-        layer = Layer(channels, weights, codes_for(options))
-        best = plain = layer.plain(*observe(self.statistics[str(name_of(value))], options))
-        if options.equalize and all(map(_can_scale, nodes)) and self.is_free_to_scale(value, nodes):
-            best = layer.equalized(plain)
-        static = _decibels(layer.signal, best.noise)
-        if options.scales == "auto" and layer.signal and static < _POOR_DB:
-            dynamic = _decibels(layer.signal, layer.noise_with_run_time_scales())
-            if dynamic > static + _LEAST_GAIN_DB:
-                for op in nodes:
-                    write(op, DYNAMIC, separable_axes(op))
-                    self.program.notice(op, f"takes run-time scales: about {dynamic:.0f} dB, for {static:.0f} with one")
-                return
-        if best is not plain:
-            self.equalize(value, nodes, best, channels.axis)
-            for op in nodes if options.correct_bias else ():
-                write(op, MEANS, {**read(op, MEANS), "input": means / best.factors})
-
-
-def plan_layers(program: Program, choices: Choices, statistics: Mapping[str, Statistics]) -> dict[str, Statistics]:
-    """Returns the statistics, with the ranges of the tensors that it adds. Readers of one input keep sharing codes."""
-    tuner, readers = _Tuner(program, statistics), defaultdict(list)
-    uses: defaultdict[ir.Value, list[Contraction]] = defaultdict(list)
-    for each in tuner.candidates.multiplying.values():
-        if isinstance(each, Contraction) and _integer_plan(each) and tuner.channels(each):
-            uses[each.weight].append(each)
-    for steps in uses.values():
-        if len(steps) >= _RECURRENT_USES:
-            tuner.share_range(steps)
-            continue
-        for each in steps:
-            readers[each.input, choices.activations_for(node_of(each.op))].append(each)
-    for (_, options), group in readers.items():
-        wanted = options.equalize or options.correct_bias or options.scales == "auto"
-        if options.needs_statistics and wanted and (channels := tuner.channels(group[0])):
-            tuner.tune(group, options, channels)
-    return tuner.statistics
+        layer = Layer(readers.channels, weights, codes_for(readers.options))
+        return layer, layer.plain(*observe(readers.statistics, readers.options))

@@ -22,3 +22,8 @@ def node_of(op: Any) -> Node:
 def plannable_nodes(program: Program) -> list[Node]:
     nodes = (node_of(op) for op in program.all_ops() if kind(op) in (*CONTRACTIONS, "Gather"))
     return [node for node in nodes if node.weight or node.op_type in CONTRACTIONS]
+
+
+def computing_ops(program: Program) -> list[Any]:
+    """All of the model's own nodes, for which a recipe can choose the type to compute in."""
+    return [op for op in program.all_ops() if op.operation.name == "torch.operator" and kind(op) != "Constant"]

@@ -22,9 +22,11 @@ class ActivationOptions:
         return self.scales in ("auto", "static")
 
     @property
-    def rounding(self) -> "ActivationOptions":
-        """Only what decides a static range and its codes, so that nothing else keeps two roundings apart."""
+    def fake_quantization(self) -> "ActivationOptions":
+        """Only what decides a static range and its codes, so that nothing else keeps two tensors from sharing them."""
         return ActivationOptions("static", self.observer, self.percentile, self.symmetric, self.signed)
+
+    rounding = fake_quantization  # the released name
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,13 @@ class Node:
 
 
 class Choices(Protocol):
+    """A recipe, as passes see it."""
+
+    @property
+    def weights(self) -> WeightOptions: ...
+
+    def compute_for(self, node: Node) -> str: ...
+
     def weights_for(self, node: Node) -> WeightOptions: ...
 
     def activations_for(self, node: Node) -> ActivationOptions: ...

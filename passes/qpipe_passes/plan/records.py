@@ -6,13 +6,17 @@ from qpipe_dialect.records import Quantization
 from qpipe_passes.program import Program
 
 GROUPS = "qpipe.groups"  # on the function: the parameters of each group, by its name
-OPERANDS = "qpipe.operands"  # on a node: for each operand, the group that rounds it, or unit
+OPERANDS = "qpipe.operands"  # on a node: for each operand, the group that quantizes it, or unit
 DYNAMIC = "qpipe.dynamic"  # on a node: its input takes a run-time scale for each position along this many first axes
-RESULT = "qpipe.result"  # on a node: the group that rounds its result for all users
-COVERED_BY = "qpipe.covered_by"  # on a node: the tensor whose one rounding stands for that of this node's result too
+RESULT = "qpipe.result"  # on a node: the group that quantizes its result for all users
+COVERED_BY = (
+    "qpipe.covered_by"  # on a node: the tensor whose one fake quantization stands for that of this node's result too
+)
 MEANS = "qpipe.means"  # on a contraction: the means of the channels of its input, and of its result less the bias
 RANGES = "qpipe.ranges"  # on a contraction: what recalibration measured
-SPARE = "qpipe.spare"  # on a node: a group for its unrounded result, for runtimes whose convolution must write codes
+SHARED_RANGE = "qpipe.shared_range"  # on a contraction: its input has one range with all that bear this number
+SMOOTHED_RANGE = "qpipe.smoothed_range"  # on SmoothQuant's Mul: the low and the high end of its result, in float64
+SPARE = "qpipe.spare"  # on a node: a group for its float result, for runtimes whose convolution must write codes
 
 
 class Groups(dict[str, Quantization]):

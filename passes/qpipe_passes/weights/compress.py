@@ -1,6 +1,6 @@
 """Replaces each planned weight with its compressed tensors and the constexpr ops that decode them."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from qpipe_passes.encodings.base import WeightPlan
 from qpipe_passes.encodings.parts import Encoded, Parts
 from qpipe_passes.graph import before, node_name, replace
 from qpipe_passes.numerics.gptq import Layout
-from qpipe_passes.numerics.moments import Moments
+from qpipe_passes.numerics.hessians import Hessian
 from qpipe_passes.program import Program
 from qpipe_passes.weights.decompress import decompress
 from qpipe_passes.weights.encode import Job, encode_weight
@@ -21,8 +21,6 @@ from qpipe_passes.weights.encoding import NOISE, plan_of
 from qpipe_passes.weights.uses import float_weights
 
 _SLAB = 1 << 20
-
-Mapper = Callable[[Callable[[Job], Encoded], Iterable[Job]], Iterator[Encoded]]  # `map`, or one that works elsewhere
 
 
 def _noise(decoded: np.ndarray, weight: np.ndarray) -> float:
@@ -49,13 +47,12 @@ def substitute(program: Program, op: Any, plan: WeightPlan, encoded: Encoded) ->
 def compress_planned(
     program: Program,
     weights: Sequence[Any],
-    inputs: Mapping[Any, tuple[Layout, Moments]] | None = None,
-    mapper: Mapper = map,
+    inputs: Mapping[Any, tuple[Layout, Hessian]] | None = None,
 ) -> list[Any]:
     """Compresses those that have a plan, by GPTQ where they have `inputs`. Returns the ops that take their places."""
     plans = {op: plan for op in weights if (plan := plan_of(op))}
     jobs = (Job(program.array(op.output), plan, (inputs or {}).get(op)) for op, plan in plans.items())
-    results = zip(plans.items(), mapper(encode_weight, jobs), strict=True)
+    results = zip(plans.items(), program.given.mapper(encode_weight, jobs), strict=True)
     return [substitute(program, op, plan, encoded) for (op, plan), encoded in results]
 
 

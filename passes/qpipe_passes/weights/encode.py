@@ -7,14 +7,14 @@ import numpy as np
 from qpipe_passes.encodings.base import WeightPlan
 from qpipe_passes.encodings.parts import Encoded
 from qpipe_passes.numerics.gptq import Feedback, Layout
-from qpipe_passes.numerics.moments import Moments
+from qpipe_passes.numerics.hessians import Hessian
 
 
 @dataclass(frozen=True)
 class Job:
     weight: np.ndarray
     plan: WeightPlan
-    inputs: tuple[Layout, Moments] | None = None  # for GPTQ
+    inputs: tuple[Layout, Hessian] | None = None  # for GPTQ
 
 
 def encode_weight(job: Job) -> Encoded:

@@ -1,38 +1,16 @@
 """Which tensors a weight is multiplied with, and how their values line up with its own."""
 
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
-from qpipe_dialect.records import Window
 from qpipe_dialect.tensors import shape_of, static_shape
 from qpipe_passes.graph import is_constant, name_of, onnx_attribute
 from qpipe_passes.numerics.gptq import Layout
-from qpipe_passes.numerics.moments import patches
+from qpipe_passes.numerics.hessians import Reading
 from qpipe_passes.patterns import window_of
 from qpipe_passes.weights.uses import Use, readers, weight_uses
-
-
-@dataclass(frozen=True)
-class Reading:
-    """Rows from a tensor: its values along `axis`, or the patches that a convolution reads."""
-
-    tensor: str
-    groups: int
-    depth: int
-    axis: int = 1
-    window: Window | None = None
-
-    def rows(self, array: np.ndarray) -> Iterator[np.ndarray]:
-        if not array.size:
-            return
-        if (window := self.window) is None:
-            yield np.moveaxis(array, self.axis, -1)
-        else:
-            pads = list(zip(window.before, window.after, strict=True))
-            yield from patches(array, window.sizes, window.strides, window.dilations, pads)
 
 
 def _reading(use: Use, visible: Collection[str]) -> tuple[Layout, Reading] | str:

@@ -1,7 +1,7 @@
 """Chooses an encoding for each weight."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -12,10 +12,12 @@ from qpipe_dialect.attributes import write
 from qpipe_dialect.errors import Error
 from qpipe_dialect.tensors import dtype_of, static_shape
 from qpipe_dialect.weight_ops import Cast, SparseToDense
+from qpipe_passes.base import Pass
 from qpipe_passes.encodings.base import WOULD_GROW, PruneOptions, WeightOptions, WeightPlan
 from qpipe_passes.encodings.parts import Readers
 from qpipe_passes.graph import SKIP, kind, node_name
 from qpipe_passes.op_table import MASK_VALUE, Axes
+from qpipe_passes.plan.nodes import plannable_nodes
 from qpipe_passes.plan.options import Choices
 from qpipe_passes.program import Program
 from qpipe_passes.weights.compress import substitute
@@ -121,10 +123,18 @@ def _decide(program: Program, op: Any, choices: Choices) -> WeightPlan | str | N
     return _settle(program, op, plan, options, weight)
 
 
-def plan_weights(program: Program, choices: Choices) -> None:
-    for op in float_weights(program):
-        decision = _decide(program, op, choices)
-        write(op, SKIP, decision if isinstance(decision, str) else None)
-        if isinstance(decision, WeightPlan):
-            attach(decision, op)
-    program.sweep()
+def changes_weights(program: Program, choices: Choices) -> bool:
+    return choices.weights.is_on or any(choices.weights_for(node).is_on for node in plannable_nodes(program))
+
+
+@dataclass(frozen=True)
+class PlanWeights(Pass):
+    name = "plan-weights"
+
+    def __call__(self, program: Program) -> None:
+        choices = program.given.choices_for(self.name)
+        for op in float_weights(program) if changes_weights(program, choices) else ():
+            decision = _decide(program, op, choices)
+            write(op, SKIP, decision if isinstance(decision, str) else None)
+            if isinstance(decision, WeightPlan):
+                attach(decision, op)

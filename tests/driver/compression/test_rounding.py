@@ -6,7 +6,8 @@ import pytest
 import pyqpipe
 from models import Net, run_onnx, snr
 from pyqpipe import Recipe
-from pyqpipe.compression import weight_rounding
+from pyqpipe.calibration.measurements import Probed
+from qpipe_passes.weights import gptq
 
 SHAPES = {"image": (16, 6, 7), "tokens": (9, 48)}
 TABLE = {"method": "palettize", "bits": 4}
@@ -76,9 +77,9 @@ def test_it_beats_the_nearest_rounding_on_other_samples(guided, tmp_path):
 
 
 def test_little_memory_takes_more_passes_and_gives_the_same_bytes(guided, monkeypatch):
-    passes, gather = [], weight_rounding._gather
-    monkeypatch.setattr(weight_rounding, "MEMORY", 1_150_000)
-    monkeypatch.setattr(weight_rounding, "_gather", lambda *arguments: passes.append(1) or gather(*arguments))
+    passes, gather = [], Probed.hessians
+    monkeypatch.setattr(gptq, "MEMORY", 1_150_000)
+    monkeypatch.setattr(Probed, "hessians", lambda *given, **named: passes.append(1) or gather(*given, **named))
     small = pyqpipe.compress(layers(), RECIPE, samples(60, 1))
     assert len(passes) > 1
     np.testing.assert_equal(dict(small.program.store), dict(guided.program.store))

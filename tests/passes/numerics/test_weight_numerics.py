@@ -9,7 +9,7 @@ import pytest
 from qpipe_dialect.blocks import spread
 from qpipe_dialect.packing import pack, unpack
 from qpipe_passes.encodings.base import WeightPlan
-from qpipe_passes.numerics import clustering, moments, pruning
+from qpipe_passes.numerics import clustering, hessians, pruning
 from qpipe_passes.numerics.affine import Codes, parameters, quantize_weight, weight_parameters
 from qpipe_passes.numerics.gptq import Feedback, Layout
 from qpipe_passes.numerics.palettes import Grouping, make_tables, nearest_indices
@@ -117,13 +117,13 @@ def correlated(rng, rows, depth):
 
 
 def gathered(*batches):
-    accumulator = moments.Accumulator(1, batches[0].shape[1])
+    accumulator = hessians.HessianBuilder(1, batches[0].shape[1])
     for batch in batches:
         accumulator.add(batch)
     return accumulator.result()
 
 
-def test_moments_do_not_depend_on_the_batches():
+def test_hessians_do_not_depend_on_the_batches():
     x = correlated(np.random.default_rng(0), 2500, 20)
     whole = gathered(x)
     np.testing.assert_allclose(whole.sums[0][0], x.T.astype(np.float64) @ x, rtol=1e-4, atol=0.01)
@@ -132,7 +132,7 @@ def test_moments_do_not_depend_on_the_batches():
 
 
 def test_gptq_equals_its_textbook_form():
-    """That form updates the later weights through the inverse of the moments."""
+    """That form updates the later weights through the inverse of the Hessian."""
     rng = np.random.default_rng(0)
     x, weight = correlated(rng, 600, 150), np.float32(rng.standard_normal((7, 150)))
     feedback, (scale, zero_point) = (
@@ -152,7 +152,7 @@ def test_gptq_equals_its_textbook_form():
 
 
 def test_long_sums_are_cut_into_parts_and_jobs_can_be_pickled(monkeypatch):
-    monkeypatch.setattr(moments, "_LONGEST", 64)
+    monkeypatch.setattr(hessians, "_LONGEST", 64)
     rng = np.random.default_rng(0)
     x, weight = correlated(rng, 600, 150), np.float32(rng.standard_normal((30, 150)))
     plan, inputs = WeightPlan("affine", 4, (1, 0)), (Layout((0, 1)), gathered(x))

@@ -1,4 +1,4 @@
-"""The second moments of what a weight is multiplied with."""
+"""The Hessian of a layer's squared error by its weights: the outer products of its inputs, summed over the samples."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -6,6 +6,8 @@ from itertools import pairwise
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
+
+from qpipe_dialect.records import Window
 
 _LONGEST = 6144  # a longer sum is cut into parts that count as independent, since memory grows with its square
 _CHUNK = 1024  # rows that are multiplied at once
@@ -18,20 +20,20 @@ def _parts(depth: int) -> list[slice]:
 
 
 @dataclass(frozen=True)
-class Moments:
+class Hessian:
     """Over `rows` rows x, the sum of the outer products of x with itself, as [group, depth, depth] for each part."""
 
     sums: tuple[np.ndarray, ...]
     rows: int
 
-    def __add__(self, other: "Moments") -> "Moments":
-        return Moments(tuple(map(np.add, self.sums, other.sums)), self.rows + other.rows)
+    def __add__(self, other: "Hessian") -> "Hessian":
+        return Hessian(tuple(map(np.add, self.sums, other.sums)), self.rows + other.rows)
 
     def parts(self) -> Iterator[tuple[slice, np.ndarray]]:
         return zip(_parts(sum(each.shape[-1] for each in self.sums)), self.sums, strict=True)
 
 
-class Accumulator:
+class HessianBuilder:
     """Takes fixed memory. Rows wait for a whole chunk, so the size of batches does not change the result."""
 
     def __init__(self, groups: int, depth: int) -> None:
@@ -60,9 +62,9 @@ class Accumulator:
             if self._filled == _CHUNK:
                 self._flush()
 
-    def result(self) -> Moments:
+    def result(self) -> Hessian:
         self._flush()
-        return Moments(self._sums, self._rows)
+        return Hessian(self._sums, self._rows)
 
 
 def patches(
@@ -79,3 +81,23 @@ def patches(
         windows = sliding_window_view(np.pad(image, [(0, 0), *pads]), spans, tuple(range(1, image.ndim)))
         windows = np.moveaxis(windows[tuple(steps)], 0, len(sizes))
         yield from np.array_split(windows, min(len(windows), -(-windows.size // _SLAB)))
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Rows from a tensor: its values along `axis`, or the patches that a convolution reads."""
+
+    tensor: str
+    groups: int
+    depth: int
+    axis: int = 1
+    window: Window | None = None
+
+    def rows(self, array: np.ndarray) -> Iterator[np.ndarray]:
+        if not array.size:
+            return
+        if (window := self.window) is None:
+            yield np.moveaxis(array, self.axis, -1)
+        else:
+            pads = list(zip(window.before, window.after, strict=True))
+            yield from patches(array, window.sizes, window.strides, window.dilations, pads)

@@ -1,0 +1,70 @@
+"""What a recipe needs for a model, and gathering that for the passes."""
+
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from functools import partial
+
+from pyqpipe.calibration.executors import in_order
+from pyqpipe.calibration.measurements import Probed
+from pyqpipe.calibration.statistics import Calibration, gather_statistics
+from pyqpipe.model import Model
+from pyqpipe.recipe import Recipe
+from pyqpipe.samples import Samples
+from qpipe_dialect.context import ir_context
+from qpipe_dialect.errors import Error
+from qpipe_passes.encodings.base import WeightOptions
+from qpipe_passes.graph import kind, node_name
+from qpipe_passes.plan.nodes import computing_ops, plannable_nodes
+from qpipe_passes.plan.options import Node
+from qpipe_passes.program import Given, Program
+from qpipe_passes.weights.gptq import refuse_without_samples
+
+
+@dataclass(frozen=True)
+class Needs:
+    recipe: Recipe
+    guided: tuple[WeightOptions, ...]  # the options that would have GPTQ round a weight
+    statistics: bool
+    histograms: bool
+
+    @staticmethod
+    @ir_context()
+    def of(recipe: Recipe, program: Program) -> "Needs":
+        """Refuses a recipe that does not fit the model."""
+        nodes = plannable_nodes(program)
+        recipe.check(nodes, [Node(node_name(op), kind(op)) for op in computing_ops(program)])
+        weights = (recipe.weights_for(node) for node in nodes if node.weight)
+        activations = {recipe.activations_for(node) for node in nodes}
+        return Needs(
+            recipe,
+            tuple(wish for wish in weights if wish.wants_samples),
+            any(wish.needs_statistics for wish in activations),
+            any(wish.observer != "minmax" for wish in activations),
+        )
+
+    @property
+    def samples(self) -> bool:
+        """Whether samples give more than their statistics would."""
+        return bool(self.guided) or self.recipe.uses_float16
+
+    def check(self, calibration: Samples | Calibration | None) -> None:
+        """Refuses now what a pass would refuse after the long work."""
+        if not isinstance(calibration, Samples):
+            refuse_without_samples(self.guided, has_statistics=calibration is not None)
+        if self.statistics and calibration is None:
+            raise Error(
+                "The recipe quantizes activations, and that needs sample inputs. Give about 100 with --calibration."
+            )
+
+    def gather(
+        self, model: Model, calibration: Samples | Calibration | None, executor: Executor | None = None
+    ) -> Given:
+        given = partial(Given, self.recipe, mapper=partial(in_order, executor) if executor else map)
+        if not isinstance(calibration, Samples):
+            return given(calibration.tensors if calibration else None)
+        if bool(self.guided) + self.statistics + self.recipe.uses_float16 > 1:
+            calibration.keep()
+        if not self.statistics:
+            return given(None, Probed(calibration))
+        statistics = gather_statistics(model, calibration, executor, histograms=self.histograms)
+        return given(statistics.tensors, Probed(calibration))
