@@ -85,11 +85,11 @@ def from_attribute(attribute: ir.Attribute) -> Any:
     raise Error(f"the attribute {str(attribute)[:80]} cannot be read")
 
 
-def read(op: ir.OpView, name: str, default: Any = None) -> Any:
+def read(op: ir.OpView | ir.Operation, name: str, default: Any = None) -> Any:
     return from_attribute(op.attributes[name]) if name in op.attributes else default
 
 
-def write(op: ir.OpView, name: str, value: Any) -> None:
+def write(op: ir.OpView | ir.Operation, name: str, value: object) -> None:
     """Sets an attribute, or removes it when `value` is None."""
     if value is not None:
         op.attributes[name] = to_attribute(value)

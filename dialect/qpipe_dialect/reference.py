@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 from torch_mlir import ir
@@ -85,12 +84,12 @@ def _taps(x: np.ndarray, window: Window, padding: float) -> Iterator[tuple[tuple
 
 
 def _convolve(x: np.ndarray, weight: np.ndarray, window: Window, groups: int) -> np.ndarray:
-    grouped: Any = weight.reshape(groups, -1, *weight.shape[1:])
-    sums = sum(
-        np.einsum("...gc,gnc->...gn", seen.reshape(*seen.shape[:-1], groups, -1), grouped[(..., *tap)])
+    grouped = weight.reshape(groups, -1, *weight.shape[1:])
+    accumulator = sum(
+        np.einsum("...gc,gnc->...gn", seen.reshape(*seen.shape[:-1], groups, -1), grouped[(slice(None),) * 3 + tap])
         for tap, seen in _taps(x, window, 0)
     )
-    return np.reshape(sums, (*np.shape(sums)[:-2], len(weight)))
+    return np.reshape(accumulator, (*np.shape(accumulator)[:-2], len(weight)))
 
 
 def _contraction(op: ops.MatMul | ops.Conv, value_of: Lookup) -> np.ndarray:
@@ -106,10 +105,10 @@ def _contraction(op: ops.MatMul | ops.Conv, value_of: Lookup) -> np.ndarray:
     else:
         weight = value_of(op.weight)
     if isinstance(op, ops.Conv):
-        sums = _convolve(x, weight, op.window, op.groups)
+        accumulator = _convolve(x, weight, op.window, op.groups)
     else:
-        sums = x @ (weight.T if op.transposed else weight)
-    values = sums.astype(np.float32)
+        accumulator = x @ (weight.T if op.transposed else weight)
+    values = accumulator.astype(np.float32)
     if op.input_scale is not None:
         values = values * _leading(value_of(op.input_scale), values.ndim)
     return epilogue(values * multiplier, op.epilogue, [value_of(extra) for extra in op.extras])
@@ -117,10 +116,10 @@ def _contraction(op: ops.MatMul | ops.Conv, value_of: Lookup) -> np.ndarray:
 
 def _batch_matmul(op: ops.BatchMatMul, value_of: Lookup) -> np.ndarray:
     left, right = op.left_quantization, op.right_quantization
-    sums = (value_of(op.left).astype(np.float64) - left.zero_point) @ (
+    accumulator = (value_of(op.left).astype(np.float64) - left.zero_point) @ (
         value_of(op.right).astype(np.float64) - right.zero_point
     )
-    return epilogue(sums.astype(np.float32) * np.float32(left.scale * right.scale), op.epilogue, [])
+    return epilogue(accumulator.astype(np.float32) * np.float32(left.scale * right.scale), op.epilogue, [])
 
 
 def _max_pool(x: np.ndarray, window: Window) -> np.ndarray:

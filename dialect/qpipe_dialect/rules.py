@@ -1,7 +1,6 @@
 """The terms in which verifiers state their rules. Each raises `Error` with the rule that is broken."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from torch_mlir import ir
@@ -22,7 +21,7 @@ def need_shape(value: ir.Value, shape: Shape, what: str) -> None:
     need(fits, f"{what} must have shape {list(shape)}, not {list(actual)}")
 
 
-def need_quantization(quantization: Any) -> None:
+def need_quantization(quantization: Quantization) -> None:
     need(isinstance(quantization, Quantization), "a quantization must be a #qpipe.quant")
     need(quantization.dtype in ("int8", "uint8", "int16", "uint16"), "codes must be 8-bit or 16-bit integers")
     need(np.finfo(np.float32).tiny <= quantization.scale < np.inf, "the scale must be positive and finite")
@@ -30,7 +29,7 @@ def need_quantization(quantization: Any) -> None:
     need(low <= quantization.zero_point <= high, f"the zero point must lie in {low}..{high}")
 
 
-def need_type(value: ir.Value, quantization: Any, what: str) -> None:
+def need_type(value: ir.Value, quantization: Quantization | None, what: str) -> None:
     """`value` holds the codes of a valid `quantization`, or float32 where there is none."""
     if quantization is not None:
         need_quantization(quantization)
@@ -38,5 +37,5 @@ def need_type(value: ir.Value, quantization: Any, what: str) -> None:
     need(dtype_of(value) == dtype, f"{what} must be {dtype}, not {dtype_of(value)}")
 
 
-def whole_numbers(values: Sequence[Any], count: int, least: int) -> bool:
+def whole_numbers(values: Sequence[object], count: int, least: int) -> bool:
     return len(values) == count and all(isinstance(value, int) and value >= least for value in values)

@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -12,6 +12,7 @@ from torch_mlir import ir
 from qpipe_dialect.errors import Error
 
 Shape = tuple[int | None, ...]  # None is a dynamic dimension
+Size = TypeVar("Size")
 
 _ELEMENTS = {
     np.dtype(np.bool_): "i1",
@@ -30,7 +31,7 @@ def tensor_type(shape: Sequence[int | None], dtype: DTypeLike) -> ir.Type:
 
 
 @functools.cache
-def _parse(kind: ir.Type) -> tuple[Shape, np.dtype[Any]] | None:
+def _parse(kind: ir.Type) -> tuple[Shape, np.dtype] | None:
     # The bindings do not expose the parts of torch's types, so they are read from the printed form.
     found = re.fullmatch(r"!torch\.vtensor<\[([\d?,]*)\],(\w+)>", str(kind))
     if not found or found[2] not in _DTYPES:
@@ -38,7 +39,7 @@ def _parse(kind: ir.Type) -> tuple[Shape, np.dtype[Any]] | None:
     return tuple(None if size == "?" else int(size) for size in found[1].split(",") if size), _DTYPES[found[2]]
 
 
-def _parts(value: ir.Value) -> tuple[Shape, np.dtype[Any]]:
+def _parts(value: ir.Value) -> tuple[Shape, np.dtype]:
     if parts := _parse(value.type):
         return parts
     raise Error(f"{value.type} is not a tensor of known rank and element type")
@@ -59,7 +60,7 @@ def static_shape(value: ir.Value) -> tuple[int, ...]:
     return tuple(size for size in shape if size is not None)
 
 
-def dtype_of(value: ir.Value) -> np.dtype[Any]:
+def dtype_of(value: ir.Value) -> np.dtype:
     return _parts(value)[1]
 
 
@@ -71,6 +72,6 @@ def is_float16(value: ir.Value) -> bool:
     return is_tensor(value) and dtype_of(value) == np.float16
 
 
-def heads_first(shape: Sequence[Any], tokens_first: bool) -> tuple[Any, ...]:
+def heads_first(shape: Sequence[Size], tokens_first: bool) -> tuple[Size, ...]:
     """An attention tensor's sizes as [batch, head, token, feature]. The same swap leads back."""
     return (shape[0], shape[2], shape[1], shape[3]) if tokens_first else tuple(shape)

@@ -16,7 +16,7 @@ from qpipe_dialect.weight_ops import integer_form
 if TYPE_CHECKING:
     from qpipe_dialect import ops
 
-MAX_INTEGER_DEPTH = (2**31 - 1) // (255 * 255)  # the longest sum of 8-bit products that int32 always holds
+MAX_INTEGER_DEPTH = (2**31 - 1) // (255 * 255)  # the most 8-bit products that an int32 accumulator always holds
 
 
 def quantize(op: ops.Quantize) -> None:
@@ -69,9 +69,10 @@ def _epilogue(
         need(isinstance(step, Step) and step.kind in STEP_NUMBERS, f"a step must be one of {', '.join(STEP_NUMBERS)}")
         fits = [isinstance(each, int | float) for each in step.numbers] == [True] * STEP_NUMBERS[step.kind]
         need(fits, f"{step.kind} takes {STEP_NUMBERS[step.kind]} numbers")
-        rounds = step.kind in ("round", "quantize")
+        has_codes = step.kind in ("round", "quantize")
         need(
-            step.kind in RESIDUAL_STEPS or rounds == bool(step.quantization), "only rounding steps have a #qpipe.quant"
+            step.kind in RESIDUAL_STEPS or has_codes == bool(step.quantization),
+            "only round and quantize steps have a #qpipe.quant",
         )
         if step.quantization:
             need_quantization(step.quantization)
@@ -101,9 +102,11 @@ def _contraction(op: ops.Contraction, depth: int, output_axis: int, shared_axes:
     need_type(op.weight, None, "the weight")
     _epilogue(op, op.vectors, op.residual)
     if op.is_integer:
-        need(dtype_of(op.input).itemsize == 1, "integer sums take 8-bit input")
-        need(integer_form(op.weight, output_axis), "integer sums need affine weights with a scale per channel")
-        need(depth <= MAX_INTEGER_DEPTH, f"a sum of {depth} products could overflow int32")
+        need(dtype_of(op.input).itemsize == 1, "an integer accumulator takes 8-bit input")
+        need(
+            integer_form(op.weight, output_axis), "an integer accumulator needs affine weights with a scale per channel"
+        )
+        need(depth <= MAX_INTEGER_DEPTH, f"an accumulator of {depth} products could overflow int32")
 
 
 def matmul(op: ops.MatMul) -> None:
@@ -122,7 +125,7 @@ def batch_matmul(op: ops.BatchMatMul) -> None:
         need(dtype_of(value).itemsize == 1 and len(shape_of(value)) >= 2, "operands are matrices of 8-bit codes")
     need_shape(op.right, (*left[:-2], left[-1], right[-1]), "the right operand")
     need_shape(op.output, (*left[:-1], right[-1]), "the result")
-    need((left[-1] or 0) <= MAX_INTEGER_DEPTH, f"a sum of {left[-1]} products could overflow int32")
+    need((left[-1] or 0) <= MAX_INTEGER_DEPTH, f"an accumulator of {left[-1]} products could overflow int32")
     _epilogue(op)
 
 

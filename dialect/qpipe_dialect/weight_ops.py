@@ -169,7 +169,7 @@ def _varies_only_along(scale: ir.Value, axis: int) -> bool:
 
 
 def integer_form(weight: ir.Value, output_axis: int) -> bool:
-    """Whether a weight is 8-bit codes times a scale that is the same along each whole sum."""
+    """Whether a weight is 8-bit codes times a scale that is the same along the whole depth."""
     op = weight.owner
     if isinstance(op, LutToDense):
         return isinstance(op.table.owner, AffineDequantize) and integer_form(op.table, output_axis)

@@ -2,20 +2,25 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from torch_mlir import ir
+from torch_mlir.dialects import func
 
 from qpipe_dialect import ops
 from qpipe_dialect.attributes import read, to_attribute, write
 from qpipe_dialect.records import Quantization
 from qpipe_dialect.tensors import dtype_of, is_tensor, shape_of, tensor_type
+from qpipe_passes import onnx_ops
 from qpipe_passes.onnx_ops import view
+from qpipe_passes.onnx_views import PREFIX
 
 NAMES = "qpipe.names"  # the model's own name for each result; rewrites hand it on
 SKIP = "qpipe.skip"  # why a weight or a node was left as it is
-ONNX_ATTRIBUTE = "torch.onnx."
+ONNX_ATTRIBUTE = PREFIX
+
+AnOp = TypeVar("AnOp", bound=ir.OpView)
 
 
 def kind(op: ir.OpView | None) -> str:
@@ -46,6 +51,11 @@ def producer(value: ir.Value) -> ir.OpView | Any:
     return None if isinstance(owner, ir.Block) else view(owner)
 
 
+def defining_op(value: ir.Value) -> ir.OpView:
+    """The producer of a value that is known not to be an input."""
+    return view(value.owner)
+
+
 def users(value: ir.Value) -> list[ir.OpView]:
     return [view(op) for op in dict.fromkeys(use.owner for use in value.uses)]
 
@@ -57,14 +67,14 @@ def only_user(value: ir.Value) -> ir.OpView | Any:
 
 
 def is_output(value: ir.Value) -> bool:
-    return any(kind(user) == "func.return" for user in users(value))
+    return any(isinstance(user, func.ReturnOp) for user in users(value))
 
 
 def is_constant(value: ir.Value) -> bool:
     op = producer(value)
-    if kind(op) == "Transpose":  # a tied weight is stored once, and read both ways
-        return is_constant(op.operands[0])
-    return isinstance(op, (ops.Weight, *ops.CONSTEXPR)) or kind(op) == "Constant"
+    if isinstance(op, onnx_ops.Transpose):  # a tied weight is stored once, and read both ways
+        return is_constant(op.input)
+    return isinstance(op, (onnx_ops.Constant, ops.Weight, *ops.CONSTEXPR))
 
 
 def _located_name(location: ir.Location) -> str | None:
@@ -84,7 +94,7 @@ def name_of(value: ir.Value) -> str | None:
 
 
 def set_name(value: ir.Value, name: str | None) -> None:
-    op = producer(value)
+    op = defining_op(value)
     names = list(read(op, NAMES) or [""] * len(op.results))
     names[ir.OpResult(value).result_number] = name or ""
     write(op, NAMES, names)
@@ -104,7 +114,7 @@ def before(op: ir.OpView, *, like: ir.OpView | None = None) -> Iterator[None]:
         yield
 
 
-def onnx_op(op_type: str, operands: Sequence[ir.Value], result: ir.Type, **attributes: Any) -> ir.Value:
+def onnx_op(op_type: str, operands: Sequence[ir.Value], result: ir.Type, **attributes: object) -> ir.Value:
     named = {ONNX_ATTRIBUTE + name: to_attribute(value, signed=True) for name, value in attributes.items()}
     named["name"] = to_attribute(f"onnx.{op_type}")
     return ir.Operation.create("torch.operator", [result], list(operands), named).result
@@ -115,10 +125,11 @@ def literal(array: np.ndarray) -> ir.Value:
     return onnx_op("Constant", [], tensor_type(array.shape, array.dtype), value=array)
 
 
-def rebuild(op: ir.OpView, operands: Sequence[ir.Value], results: Sequence[ir.Type]) -> Any:
+def rebuild(op: AnOp, operands: Sequence[ir.Value], results: Sequence[ir.Type]) -> AnOp:
     """A copy of an op on other operands. Its results hold other values, so they have no names."""
     attributes = {name: op.attributes[name] for name in op.attributes if not name.startswith("qpipe.")}
-    return ir.Operation.create(op.operation.name, list(results), list(operands), attributes, loc=op.location)
+    copy = ir.Operation.create(op.operation.name, list(results), list(operands), attributes, loc=op.location)
+    return cast(AnOp, view(copy))
 
 
 def transpose(value: ir.Value, order: Sequence[int]) -> ir.Value:
@@ -138,14 +149,14 @@ def inverse(order: Sequence[int]) -> tuple[int, ...]:
 
 
 def quantize(value: ir.Value, quantization: Quantization) -> ir.Value:
-    return ops.Quantize(value, to_attribute(quantization), tensor_type(shape_of(value), quantization.dtype)).output
+    return ops.Quantize(value, quantization, tensor_type(shape_of(value), quantization.dtype)).output
 
 
 def dequantize(codes: ir.Value, quantization: Quantization) -> ir.Value:
-    return ops.Dequantize(codes, to_attribute(quantization), tensor_type(shape_of(codes), np.float32)).output
+    return ops.Dequantize(codes, quantization, tensor_type(shape_of(codes), np.float32)).output
 
 
 def codes_of(value: ir.Value) -> tuple[ir.Value, Quantization | None]:
     """The codes behind a dequantized value and their meaning, or else the value itself."""
     op = producer(value)
-    return (op.input, read(op, "quantization")) if isinstance(op, ops.Dequantize) else (value, None)
+    return (op.input, op.quantization) if isinstance(op, ops.Dequantize) else (value, None)

@@ -1,6 +1,7 @@
 """A class for each ONNX op type that passes look at, with its operands and attributes. Any other is an `OnnxOp`."""
 
 import numpy as np
+from torch_mlir import ir
 
 from qpipe_dialect.tensors import shape_of
 from qpipe_passes.onnx_views import Attribute, Operand, OptionalOperand
@@ -137,6 +138,9 @@ class Binary(Elementwise):
     left = Operand(0)
     right = Operand(1)
 
+    def other_than(self, value: ir.Value) -> ir.Value:
+        return self.right if self.left == value else self.left
+
 
 class Add(Binary): ...
 
@@ -157,7 +161,7 @@ class Sub(Binary): ...
 
 
 class Activation(Elementwise):
-    """One that a fused op can take into its epilogue."""
+    """One that a fused op can take into its epilogue. `patterns.activation_step` gives its step."""
 
 
 class HardSwish(Activation): ...

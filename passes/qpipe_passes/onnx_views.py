@@ -69,6 +69,7 @@ def _op_type(op: ir.OpView) -> str:
     return op.attributes["name"].value.removeprefix("onnx.")
 
 
-def view(op: ir.OpView) -> ir.OpView:
+def view(op: ir.OpView | ir.Operation) -> ir.OpView:
     """The op as an instance of its class. The bindings do this themselves for all but ONNX's ops."""
+    op = op.opview if isinstance(op, ir.Operation) else op
     return _CLASSES.get(_op_type(op), OnnxOp)(op.operation) if isinstance(op, torch.OperatorOp) else op

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from torch_mlir import ir
 
 from qpipe_dialect.tensors import shape_of
-from qpipe_passes.graph import kind, onnx_attribute, operand, producer
+from qpipe_passes import onnx_ops
+from qpipe_passes.graph import producer
 
 MASK_VALUE = 1e30  # anything larger stands for infinity
 
@@ -17,6 +18,7 @@ QUANTIZES = {"qpipe.quantize", "qpipe.dynamic_quantize", "QuantizeLinear"}
 DEQUANTIZES = {"qpipe.dequantize", "qpipe.dynamic_dequantize", "DequantizeLinear"}
 
 # Each result holds values of the first operand, so these work on codes as well as on floats.
+PassThrough = onnx_ops.Rearrangement | onnx_ops.MaxPool | onnx_ops.Pad
 PASS_THROUGH = {
     "DepthToSpace",
     "Expand",
@@ -45,13 +47,6 @@ ACTIVATIONS: dict[str, tuple[str, dict[str, float]]] = {
 }
 CLAMPS = {"Relu", "Clip"}
 
-# These treat all axes alike, so a transpose can move across them.
-ELEMENTWISE = {
-    *ACTIVATIONS,
-    *("Abs", "Add", "Cast", "Div", "Elu", "Erf", "Exp", "Log", "Max", "Min", "Mish", "Mul", "Neg", "Pow", "PRelu"),
-    *("Reciprocal", "Selu", "Softplus", "Sqrt", "Sub", "Sum", "Where", "qpipe.quantize", "qpipe.dequantize"),
-}
-
 
 @dataclass(frozen=True)
 class Axes:
@@ -65,34 +60,35 @@ def passes_through(op: ir.OpView | None) -> bool:
     """Whether the op's one result holds only values of its first operand, and zeros."""
     if op is None or len(op.results) != 1:
         return False
-    if kind(op) == "Resize":
-        crops = onnx_attribute(op, "coordinate_transformation_mode") == "tf_crop_and_resize"
-        return onnx_attribute(op, "mode", "nearest") == "nearest" and not crops
-    if kind(op) == "Pad" and (filler := operand(op, 2)) is not None:
-        return kind(producer(filler)) == "Constant" and not onnx_attribute(producer(filler), "value").any()
-    return kind(op) in PASS_THROUGH
+    if isinstance(op, onnx_ops.Resize):
+        return op.mode == "nearest" and op.coordinate_transformation_mode != "tf_crop_and_resize"
+    if isinstance(op, onnx_ops.Pad) and op.filler is not None:
+        return isinstance(filler := producer(op.filler), onnx_ops.Constant) and not filler.value.any()
+    return isinstance(op, PassThrough)
 
 
 def moved_operands(op: ir.OpView | None) -> list[ir.Value]:
     """The operands whose values an op only moves, if that is all it does."""
-    if op is None or not (passes_through(op) or kind(op) in ("Concat", "Split")):
+    if op is None or not (passes_through(op) or isinstance(op, onnx_ops.Concat | onnx_ops.Split)):
         return []
-    return list(op.operands)[: None if kind(op) == "Concat" else 1]
+    return list(op.operands)[: None if isinstance(op, onnx_ops.Concat) else 1]
 
 
 def weight_axes(op: ir.OpView, index: int) -> Axes | None:
     """The axes of operand `index`, if the op reads it as a weight."""
-    op_type = kind(op)
-    if op_type not in CONTRACTIONS | {"Gather"} or index > 1 or (rank := len(shape_of(op.operands[index]))) < 2:
+    op = onnx_ops.view(op)
+    if not isinstance(op, onnx_ops.Contraction | onnx_ops.Gather) or index > 1:
         return None
-    match op_type, index:
-        case "Conv", 1:
+    if (rank := len(shape_of(op.operands[index]))) < 2:
+        return None
+    match op:
+        case onnx_ops.Conv() if index == 1:
             return Axes(0, 1)
-        case "ConvTranspose", 1:
+        case onnx_ops.ConvTranspose() if index == 1:
             return Axes(1, 0)
-        case "MatMul" | "Gemm", _:
-            flipped = onnx_attribute(op, ("transA", "transB")[index], 0)
+        case onnx_ops.MatMul() | onnx_ops.Gemm():
+            flipped = op.trans_b if index else op.trans_a
             return Axes(rank - 1, rank - 2) if index != flipped else Axes(rank - 2, rank - 1)
-        case "Gather", 0 if rank == 2 and onnx_attribute(op, "axis", 0) in (0, -2):
+        case onnx_ops.Gather(axis=0 | -2) if index == 0 and rank == 2:
             return Axes(0, 1)
     return None

@@ -1,24 +1,20 @@
 """Fuses `softmax(query @ key * scale + mask) @ value` into one op, so that the scores never leave the cache."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from torch_mlir import ir
 
 from qpipe_dialect import ops
-from qpipe_dialect.attributes import read, to_attribute
 from qpipe_dialect.records import Step
 from qpipe_dialect.tensors import dtype_of, is_float32, shape_of, tensor_type
+from qpipe_passes import onnx_ops
 from qpipe_passes.base import Pass
 from qpipe_passes.graph import (
     before,
-    kind,
     literal,
     only_user,
-    onnx_attribute,
     onnx_op,
-    order_of,
     producer,
     replace,
     transpose,
@@ -30,8 +26,8 @@ _SWAP_HEADS = (0, 2, 1, 3)
 
 @dataclass(frozen=True)
 class AttentionPattern:
-    scores: Any  # the first product
-    output: Any  # the second
+    scores: onnx_ops.MatMul  # the first product
+    output: onnx_ops.MatMul  # the second
     query: ir.Value
     key: ir.Value  # [batch, head, feature, token]
     mask: ir.Value | None
@@ -41,42 +37,46 @@ class AttentionPattern:
 def _unscaled(program: Program, value: ir.Value) -> tuple[ir.Value, float]:
     """Looks through products with a constant."""
     factor = 1.0
-    while kind(op := producer(value)) in ("Mul", "Div") and only_user(value) is not None:
-        side = 1 if kind(op) == "Mul" and shape_of(op.operands[1]) == shape_of(value) else 0
+    while isinstance(op := producer(value), onnx_ops.Mul | onnx_ops.Div) and only_user(value) is not None:
+        side = 1 if isinstance(op, onnx_ops.Mul) and shape_of(op.right) == shape_of(value) else 0
         other = op.operands[1 - side]
         number = program.scalar(other) if set(shape_of(other)) <= {1} else None
         if not number or op.operands[side].type != value.type:
             break
-        value, factor = op.operands[side], factor * (number if kind(op) == "Mul" else 1 / number)
+        value, factor = op.operands[side], factor * (number if isinstance(op, onnx_ops.Mul) else 1 / number)
     return value, factor
 
 
-def match_attention(program: Program, softmax: Any) -> AttentionPattern | None:
-    if kind(softmax) != "Softmax" or not is_float32(softmax.result) or len(shape_of(softmax.result)) != 4:
+def match_attention(program: Program, softmax: ir.OpView) -> AttentionPattern | None:
+    if (
+        not isinstance(softmax, onnx_ops.Softmax)
+        or not is_float32(softmax.result)
+        or len(shape_of(softmax.result)) != 4
+    ):
         return None
-    output, logits = only_user(softmax.result), softmax.operands[0]
-    if onnx_attribute(softmax, "axis", -1) not in (-1, 3) or kind(output) != "MatMul":
+    output, logits = only_user(softmax.result), softmax.input
+    if softmax.axis not in (-1, 3) or not isinstance(output, onnx_ops.MatMul):
         return None
     splits: list[tuple[ir.Value, ir.Value | None]] = [(logits, None)]
-    if kind(add := producer(logits)) == "Add" and only_user(logits) is not None:
-        splits = [(add.operands[0], add.operands[1]), (add.operands[1], add.operands[0])]
+    if isinstance(add := producer(logits), onnx_ops.Add) and only_user(logits) is not None:
+        splits = [(add.left, add.right), (add.right, add.left)]
     for scaled, mask in splits:
         product, scale = _unscaled(program, scaled)
         scores = producer(product)
-        if kind(scores) != "MatMul" or only_user(product) is None or product.type != logits.type:
+        if not isinstance(scores, onnx_ops.MatMul) or only_user(product) is None or product.type != logits.type:
             continue
         (query, query_scale), (key, key_scale) = (_unscaled(program, value) for value in scores.operands)
-        shapes = [shape_of(value) for value in (query, key, output.operands[1])]
+        shapes = [shape_of(value) for value in (query, key, output.weight)]
         alike = all(len(shape) == 4 and shape[:2] == shape_of(logits)[:2] for shape in shapes)
-        if alike and output.operands[0] == softmax.result and shapes[0][3] and shapes[1][2] and shapes[2][3]:
+        if alike and output.input == softmax.result and shapes[0][3] and shapes[1][2] and shapes[2][3]:
             return AttentionPattern(scores, output, query, key, mask, scale * query_scale * key_scale)
     return None
 
 
 def _view(value: ir.Value, order: tuple[int, ...] = (0, 1, 2, 3)) -> tuple[ir.Value, bool]:
     """`value` transposed by `order`, as a tensor that the op can read in place, and whether its tokens come first."""
-    while kind(op := producer(value)) == "Transpose":
-        value, order = op.operands[0], tuple(order_of(op)[axis] for axis in order)
+    while isinstance(op := producer(value), onnx_ops.Transpose):
+        value, order = op.input, tuple(op.order[axis] for axis in order)
     return (value, True) if order == _SWAP_HEADS else (transpose(value, order), False)
 
 
@@ -84,18 +84,17 @@ def _fuse(pattern: AttentionPattern) -> None:
     result, steps, mask = pattern.output.result, [], pattern.mask
     swap, closer = None, only_user(result)
     if isinstance(closer, ops.Quantize):
-        result, steps = closer.output, [Step("quantize", quantization=read(closer, "quantization"))]
-    if kind(user := only_user(result)) == "Transpose" and order_of(user) == _SWAP_HEADS:
+        result, steps = closer.output, [Step("quantize", quantization=closer.quantization)]
+    if isinstance(user := only_user(result), onnx_ops.Transpose) and user.order == _SWAP_HEADS:
         result, swap = user.result, user
     with before(pattern.output):
-        views = [_view(pattern.query), _view(pattern.key, (0, 1, 3, 2)), _view(pattern.output.operands[1])]
+        views = [_view(pattern.query), _view(pattern.key, (0, 1, 3, 2)), _view(pattern.output.weight)]
         if mask is not None and (missing := 4 - len(shape_of(mask))):
             widened = tensor_type((1,) * missing + shape_of(mask), dtype_of(mask))
             mask = onnx_op("Unsqueeze", [mask, literal(np.arange(missing))], widened)
         tokens_first = [*(first for _, first in views), swap is not None]
-        attributes = map(to_attribute, (pattern.scale, tokens_first))
         fused = ops.Attention(
-            *(value for value, _ in views), mask, *attributes, result.type, epilogue=to_attribute(steps)
+            *(value for value, _ in views), mask, pattern.scale, tokens_first, result.type, epilogue=steps
         )
     replace(result, fused.output)
 

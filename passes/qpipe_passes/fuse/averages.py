@@ -1,4 +1,4 @@
-"""Turns an average pool of codes into a depthwise convolution whose weights are all one, so that it sums integers."""
+"""Turns an average pool of codes into a depthwise convolution with weights of one, which accumulates in integers."""
 
 import math
 from dataclasses import dataclass
@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from qpipe_dialect import ops
-from qpipe_dialect.attributes import to_attribute
 from qpipe_dialect.tensors import dtype_of, shape_of, tensor_type
 from qpipe_passes.base import Pass
 from qpipe_passes.graph import before, codes_of, node_name, onnx_op, replace
@@ -27,9 +26,7 @@ class AveragesToConvs(Pass):
             scale = np.full((1,) * ones.ndim, 1 / math.prod(window.sizes), np.float32)
             with before(op):
                 parts = program.weight(f"{name}.ones", ones), program.weight(f"{name}.scale", scale), None
-                weight = ops.AffineDequantize(
-                    *parts, to_attribute([0] * ones.ndim), tensor_type(ones.shape, np.float32)
-                )
+                weight = ops.AffineDequantize(*parts, [0] * ones.ndim, tensor_type(ones.shape, np.float32))
                 steps = {"strides": window.strides, "dilations": window.dilations, "pads": window.before + window.after}
                 conv = onnx_op("Conv", [op.operands[0], weight.output], op.result.type, group=channels, **steps)
             replace(op.result, conv)

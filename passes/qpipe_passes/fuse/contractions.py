@@ -1,21 +1,20 @@
 """Turns each contraction with a weight into one fused op.
 
-The op takes in the dequantize of its input, where that makes the sums integer, and then its bias, residual add,
+The op takes in the dequantize of its input, where that lets it accumulate in integers, and then its bias, residual add,
 activations and the closing quantize. Convolutions become channels-last, between transposes that `layout` cancels.
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from torch_mlir import ir
 
 from qpipe_dialect import ops
-from qpipe_dialect.attributes import to_attribute, write
 from qpipe_dialect.records import Quantization, Step
 from qpipe_dialect.tensors import dtype_of, shape_of, static_shape, tensor_type
 from qpipe_dialect.verifiers import MAX_INTEGER_DEPTH
 from qpipe_dialect.weight_ops import integer_form
+from qpipe_passes import onnx_ops
 from qpipe_passes.base import Pass
 from qpipe_passes.dynamic import separable_axes
 from qpipe_passes.fuse.epilogues import channels_last, closed, epilogue_of
@@ -24,11 +23,8 @@ from qpipe_passes.graph import (
     before,
     codes_of,
     inverse,
-    kind,
     literal,
-    onnx_attribute,
     onnx_op,
-    operand,
     producer,
     replace,
     transpose,
@@ -45,10 +41,10 @@ from qpipe_passes.patterns import (
 from qpipe_passes.program import Program
 
 
-def _own_links(program: Program, op: Any) -> list[Link]:
+def _own_links(program: Program, op: onnx_ops.Contraction) -> list[Link]:
     """The factor and the bias that the op carries itself."""
-    axis, bias = channel_axis(op), operand(op, 2)
-    alpha, beta = (np.float32(onnx_attribute(op, name, 1.0)) for name in ("alpha", "beta"))
+    axis, bias = channel_axis(op), op.bias
+    alpha, beta = np.float32(op.alpha), np.float32(op.beta)
     links = [Link(op, Step("mul"), as_channels(np.array(alpha), op.result, axis))] if alpha != 1 else []
     if bias is None:
         return links
@@ -65,35 +61,35 @@ def _own_links(program: Program, op: Any) -> list[Link]:
 
 
 def _input(program: Program, contraction: Contraction) -> tuple[ir.Value, Quantization | None, dict[str, ir.Value]]:
-    """What the fused op reads: codes with fixed or run-time parameters, where those make the sums integer."""
+    """What the fused op reads: codes with fixed or run-time parameters, where it can accumulate those in integers."""
     op, (source, quantization), parameters = contraction.op, codes_of(contraction.input), {}
-    if isinstance(rounding := producer(source), ops.DynamicDequantize):
-        source, parameters = rounding.codes, {"input_scale": rounding.scale, "input_zero_point": rounding.zero_point}
+    if isinstance(decoder := producer(source), ops.DynamicDequantize):
+        source, parameters = decoder.codes, {"input_scale": decoder.scale, "input_zero_point": decoder.zero_point}
     if source == contraction.input:
         return source, None, {}
     if dtype_of(source).itemsize != 1:
-        reason = "need 8-bit input"
+        reason = "needs 8-bit input"
     elif not integer_form(contraction.weight, contraction.output_axis):
-        reason = "need integer weights with one scale for each channel"
+        reason = "needs integer weights with one scale for each channel"
     elif contraction.depth > MAX_INTEGER_DEPTH:
-        reason = f"of {contraction.depth} products could overflow int32"
+        reason = f"of {contraction.depth} products could overflow"
     elif parameters and len(shape_of(parameters["input_scale"])) > separable_axes(op):
-        reason = "need one input scale for each sum"
+        reason = "needs one input scale for all its products"
     else:
         return source, quantization, parameters
-    program.notice(op, f"rounds its input but multiplies in float: integer sums {reason}")
+    program.notice(op, f"fake-quantizes its input and multiplies in float: an int32 accumulator {reason}")
     return contraction.input, None, {}
 
 
 def _fuse(program: Program, contraction: Contraction, links: list[Link]) -> ir.Value:
     op, shape = contraction.op, shape_of(contraction.op.result)
-    order = channels_last(len(shape)) if kind(op) in ("Conv", "ConvTranspose") else tuple(range(len(shape)))
+    order = channels_last(len(shape)) if isinstance(op, onnx_ops.Convolution) else tuple(range(len(shape)))
     source, quantization, parameters = _input(program, contraction)
-    source = transpose(source, (1, 0) if onnx_attribute(op, "transA") else order)
+    source = transpose(source, (1, 0) if op.trans_a else order)
     dtype = dtype_of(links[-1].op.result if links else op.result)
-    weight, sizes, groups = contraction.weight, [shape[axis] for axis in order], onnx_attribute(op, "group", 1)
-    window = None if kind(op) in ("Gemm", "MatMul") else window_of(op, static_shape(weight)[2:])
-    phases = Phases(op, window) if window and kind(op) == "ConvTranspose" else None
+    weight, sizes, groups = contraction.weight, [shape[axis] for axis in order], op.group
+    window = window_of(op, static_shape(weight)[2:]) if isinstance(op, onnx_ops.Convolution) else None
+    phases = Phases(op, window) if window and isinstance(op, onnx_ops.ConvTranspose) else None
     if phases:
         weight, window, sizes = phases.weight(program), phases.window, phases.shape
         links = [
@@ -105,11 +101,10 @@ def _fuse(program: Program, contraction: Contraction, links: list[Link]) -> ir.V
     operands, result = (source, weight, vectors, residual), tensor_type(sizes, dtype)
     fused: ops.Contraction
     if window:
-        fused = ops.Conv(*operands, to_attribute(window), to_attribute(groups), result, epilogue=steps, **parameters)
+        fused = ops.Conv(*operands, window, groups, result, epilogue=steps, **parameters)
     else:
-        fused = ops.MatMul(*operands, result, epilogue=steps, **parameters)
-        write(fused, "transposed", contraction.output_axis == 0 or None)
-    write(fused, "quantization", quantization)
+        fused = ops.MatMul(*operands, result, epilogue=steps, transposed=contraction.output_axis == 0, **parameters)
+    fused.quantization = quantization
     return transpose(phases.interleave(fused.output) if phases else fused.output, inverse(order))
 
 

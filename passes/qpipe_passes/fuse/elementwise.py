@@ -4,12 +4,10 @@ That is a requantize, an Add or a Mul that no contraction took in, an activation
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 from torch_mlir import ir
 
 from qpipe_dialect import ops
-from qpipe_dialect.attributes import write
 from qpipe_dialect.records import RESIDUAL_STEPS
 from qpipe_dialect.tensors import dtype_of, shape_of, tensor_type
 from qpipe_passes.base import Pass
@@ -19,7 +17,7 @@ from qpipe_passes.patterns import ALL_STEPS, CHANNEL_STEPS, Chain, Link, feature
 from qpipe_passes.program import Program
 
 
-def _links(program: Program, op: Any, source: ir.Value, taken: set[Any]) -> list[Link]:
+def _links(program: Program, op: ir.OpView, source: ir.Value, taken: set[ir.OpView]) -> list[Link]:
     """From a dequantized `source`, through `op`, to a quantize; none if it does not get there."""
     if isinstance(op, ops.Quantize):
         return [quantize_link(op)]
@@ -36,8 +34,9 @@ def _fuse(program: Program, source: ir.Value, links: list[Link]) -> ir.Value:
     order = channels_last(len(shape)) if has_vectors and feature_axis(source) == 1 else tuple(range(len(shape)))
     steps, vectors, residual = epilogue_of(program, links, order)
     result = tensor_type([shape[axis] for axis in order], dtype_of(links[-1].op.result))
-    fused = ops.Elementwise(transpose(codes, order), vectors, residual, result, epilogue=steps)
-    write(fused, "quantization", quantization)
+    fused = ops.Elementwise(
+        transpose(codes, order), vectors, residual, result, epilogue=steps, quantization=quantization
+    )
     return transpose(fused.output, inverse(order))
 
 
@@ -46,7 +45,7 @@ class FuseElementwise(Pass):
     name = "fuse-elementwise"
 
     def __call__(self, program: Program) -> None:
-        taken: set[Any] = set()
+        taken: set[ir.OpView] = set()
         for op in program.ops():
             sources = [value for value in op.operands if codes_of(value)[1] and shape_of(value)]
             if not sources or op in taken or not (links := _links(program, op, sources[0], taken)):

@@ -6,7 +6,6 @@ import numpy as np
 from torch_mlir import ir
 
 from qpipe_dialect import ops, reference
-from qpipe_dialect.attributes import read, to_attribute
 from qpipe_dialect.records import RESIDUAL_STEPS, Step
 from qpipe_passes.graph import codes_of, node_name, only_user, transpose
 from qpipe_passes.patterns import Chain, Link
@@ -18,7 +17,7 @@ def channels_last(rank: int) -> tuple[int, ...]:
 
 
 def quantize_link(op: ops.Quantize) -> Link:
-    return Link(op, Step("quantize", quantization=read(op, "quantization")))
+    return Link(op, Step("quantize", quantization=op.quantization))
 
 
 def closed(chain: Chain) -> list[Link]:
@@ -27,17 +26,17 @@ def closed(chain: Chain) -> list[Link]:
     return [*chain.links, quantize_link(closer)] if isinstance(closer, ops.Quantize) else list(chain.links)
 
 
-def _implies(rounding: Step, clamp: Step) -> bool:
+def _implies(saturating: Step, clamp: Step) -> bool:
     """Whether saturating to the range of the codes already does what the clamp does."""
-    if clamp.kind not in ("relu", "clip") or rounding.quantization is None:
+    if clamp.kind not in ("relu", "clip") or saturating.quantization is None:
         return False
     bounds = np.array(clamp.numbers or (0, np.inf), np.float32)
-    return tuple(reference.quantize(bounds, rounding.quantization)) == rounding.quantization.limits
+    return tuple(reference.quantize(bounds, saturating.quantization)) == saturating.quantization.limits
 
 
 def epilogue_of(
     program: Program, links: Sequence[Link], order: Sequence[int]
-) -> tuple[ir.Attribute, list[ir.Value], ir.Value | None]:
+) -> tuple[list[Step], list[ir.Value], ir.Value | None]:
     """The steps, their vectors and their residual, for an op whose axes are transposed by `order`."""
     steps: list[Step] = []
     vectors, residual = [], None
@@ -53,4 +52,4 @@ def epilogue_of(
         elif steps and _implies(step, steps[-1]):
             steps.pop()
         steps.append(step)
-    return to_attribute(steps), vectors, residual
+    return steps, vectors, residual

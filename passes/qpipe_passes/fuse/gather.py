@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from qpipe_dialect import ops
+from qpipe_passes import onnx_ops
 from qpipe_passes.base import Pass
-from qpipe_passes.graph import before, kind, producer, replace
+from qpipe_passes.graph import before, producer, replace
 from qpipe_passes.op_table import weight_axes
 from qpipe_passes.program import Program
 
@@ -15,6 +16,6 @@ class FuseGather(Pass):
 
     def __call__(self, program: Program) -> None:
         for op in program.ops():
-            if kind(op) == "Gather" and weight_axes(op, 0) and isinstance(producer(op.operands[0]), ops.CONSTEXPR):
+            if isinstance(op, onnx_ops.Gather) and weight_axes(op, 0) and isinstance(producer(op.input), ops.CONSTEXPR):
                 with before(op):
-                    replace(op.result, ops.Gather(*op.operands, op.result.type).output)
+                    replace(op.result, ops.Gather(op.input, op.indices, op.result.type).output)

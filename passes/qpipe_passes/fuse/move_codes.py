@@ -7,14 +7,14 @@ The quantize of a constant is computed here.
 from dataclasses import dataclass
 
 from qpipe_dialect import ops, reference
-from qpipe_dialect.attributes import read
+from qpipe_passes import onnx_ops
 from qpipe_passes.base import Pass
 from qpipe_passes.fuse.movers import on_codes
-from qpipe_passes.graph import before, is_constant, kind, node_name, only_user, producer, quantize, replace
+from qpipe_passes.graph import before, is_constant, node_name, only_user, producer, quantize, replace
 from qpipe_passes.op_table import moved_operands
 from qpipe_passes.program import Program
 
-_COSTLIER_ABOVE = {"MaxPool", "Slice", "Split"}  # their input is larger than their result
+_COSTLIER_ABOVE = onnx_ops.MaxPool | onnx_ops.Slice | onnx_ops.Split  # their input is larger than their result
 
 
 @dataclass(frozen=True)
@@ -23,17 +23,17 @@ class MoveCodes(Pass):
 
     def __call__(self, program: Program) -> None:
         # Found first, since an op that has been moved past keeps its uses until the sweep.
-        movers = (op for op in program.ops() if moved_operands(op) and kind(op) not in _COSTLIER_ABOVE)
+        movers = (op for op in program.ops() if moved_operands(op) and not isinstance(op, _COSTLIER_ABOVE))
         passable = {op for op in movers if only_user(op.result) is not None}
         pending = [op for op in program.ops() if isinstance(op, ops.Quantize)]
         while pending:
             op = pending.pop()
-            quantization, mover = read(op, "quantization"), producer(op.input)
+            quantization, mover = op.quantization, producer(op.input)
             with before(op):
                 if is_constant(op.input):
                     codes = reference.quantize(program.array(op.input), quantization)
                     replace(op.output, program.weight(f"{node_name(op)}.codes", codes))
-                elif mover in passable:
+                elif mover is not None and mover in passable:
                     moved = moved_operands(mover)
                     above = {value: quantize(value, quantization) for value in dict.fromkeys(moved)}
                     pending += (codes.owner for codes in above.values())

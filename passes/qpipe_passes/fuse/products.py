@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from qpipe_dialect import ops
-from qpipe_dialect.attributes import to_attribute
 from qpipe_dialect.tensors import dtype_of
 from qpipe_passes.base import Pass
 from qpipe_passes.fuse.epilogues import closed, epilogue_of
@@ -22,12 +21,12 @@ class FuseProducts(Pass):
             if not all(quantizations):
                 continue
             wide = any(dtype_of(each).itemsize != 1 for each in codes)
-            if reason := "integer sums need 8-bit input" if wide else why_not_batched(op):
-                program.notice(op, f"rounds its operands but multiplies in float: {reason}")
+            if reason := "an int32 accumulator needs 8-bit input" if wide else why_not_batched(op):
+                program.notice(op, f"fake-quantizes its operands and multiplies in float: {reason}")
                 continue
             links = closed(Chain(op, follow(program, op, -1, set(), UNARY_STEPS)))
             result = links[-1].op.result if links else op.result
             with before(op):
                 steps, _, _ = epilogue_of(program, links, ())
-                fused = ops.BatchMatMul(*codes, *map(to_attribute, quantizations), result.type, epilogue=steps)
+                fused = ops.BatchMatMul(*codes, *quantizations, result.type, epilogue=steps)
             replace(result, fused.output)

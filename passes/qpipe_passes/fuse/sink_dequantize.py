@@ -8,9 +8,10 @@ from dataclasses import dataclass
 
 from qpipe_dialect import ops
 from qpipe_dialect.tensors import shape_of
+from qpipe_passes import onnx_ops
 from qpipe_passes.base import Pass
 from qpipe_passes.fuse.movers import on_codes
-from qpipe_passes.graph import before, codes_of, dequantize, kind, producer, replace
+from qpipe_passes.graph import before, codes_of, dequantize, producer, replace
 from qpipe_passes.op_table import moved_operands
 from qpipe_passes.program import Program
 
@@ -31,7 +32,7 @@ class SinkDequantize(Pass):
                 elif (
                     isinstance(first, ops.DynamicDequantize)
                     and not shape_of(first.scale)
-                    and kind(op) not in ("Concat", "Pad")
+                    and not isinstance(op, onnx_ops.Concat | onnx_ops.Pad)
                 ):
                     for old, new in zip(op.results, on_codes(op, [first.codes], 0), strict=True):
                         replace(old, ops.DynamicDequantize(new, first.scale, first.zero_point, old.type).output)

@@ -6,17 +6,16 @@ stride 1, all phases run as one with more output channels, and their results are
 
 import itertools
 import math
-from typing import Any
 
 import numpy as np
 from torch_mlir import ir
 
 from qpipe_dialect import ops
-from qpipe_dialect.attributes import to_attribute
 from qpipe_dialect.records import Window
 from qpipe_dialect.tensors import dtype_of, shape_of, static_shape, tensor_type
 from qpipe_dialect.weight_ops import integer_form
-from qpipe_passes.graph import literal, node_name, onnx_attribute, onnx_op, transpose
+from qpipe_passes import onnx_ops
+from qpipe_passes.graph import literal, node_name, onnx_op, transpose
 from qpipe_passes.int8_weights import int8_weight
 from qpipe_passes.program import Program
 
@@ -31,10 +30,10 @@ def _reshape(value: ir.Value, sizes: list[int]) -> ir.Value:
 class Phases:
     """The plain convolution's output channels run over groups, then phases, then a group's own channels."""
 
-    def __init__(self, op: Any, original: Window) -> None:
-        self.op, self.original, self.groups = op, original, onnx_attribute(op, "group", 1)
-        self.channels = static_shape(op.operands[1])[1]
-        inputs, self.outputs = ([size or 0 for size in shape_of(each)[2:]] for each in (op.operands[0], op.result))
+    def __init__(self, op: onnx_ops.ConvTranspose, original: Window) -> None:
+        self.op, self.original, self.groups = op, original, op.group
+        self.channels = static_shape(op.weight)[1]
+        inputs, self.outputs = ([size or 0 for size in shape_of(each)[2:]] for each in (op.input, op.result))
         axes, strides = range(len(inputs)), original.strides
         sizes = tuple(-(-original.reach(axis) // strides[axis]) for axis in axes)
         self.lengths = [max(inputs[i], -(-(original.before[i] + self.outputs[i]) // strides[i])) for i in axes]
@@ -49,18 +48,18 @@ class Phases:
 
     def _rearranged(self, weight: np.ndarray, zeros: np.ndarray) -> np.ndarray:
         original, sizes = self.original, self.window.sizes
-        grouped: Any = weight.reshape(self.groups, -1, *weight.shape[1:])
+        grouped = weight.reshape(self.groups, -1, *weight.shape[1:])
         result = np.empty((self.groups, *original.strides, self.channels, grouped.shape[1], *sizes), weight.dtype)
         flat = result.reshape(len(zeros), -1, *sizes)
         flat[...] = zeros.reshape(-1, 1, *(1,) * len(sizes))
         for tap in itertools.product(*map(range, original.sizes)):
             steps, phase = np.divmod(np.multiply(tap, original.dilations), original.strides)
             position = np.subtract(sizes, 1) - steps
-            result[(slice(None), *phase, Ellipsis, *position)] = grouped[(Ellipsis, *tap)].swapaxes(1, 2)
+            result[(slice(None), *phase, Ellipsis, *position)] = grouped[(slice(None),) * 3 + tap].swapaxes(1, 2)
         return flat
 
     def weight(self, program: Program) -> ir.Value:
-        source, name = self.op.operands[1], f"{node_name(self.op)}.phases"
+        source, name = self.op.weight, f"{node_name(self.op)}.phases"
         if not integer_form(source, 1):
             return program.weight(name, self._rearranged(program.array(source), self.vector(np.zeros(1))))
         original = int8_weight(program, source, 1)
@@ -71,7 +70,7 @@ class Phases:
             program.weight(f"{name}.codes", codes),
             program.weight(f"{name}.scale", self.vector(original.scale).reshape(column)),
             program.weight(f"{name}.zero_point", zeros.reshape(column)) if zeros.any() else None,
-            to_attribute([1] + [0] * (codes.ndim - 1)),
+            [1] + [0] * (codes.ndim - 1),
             tensor_type(codes.shape, np.float32),
         ).output
 

@@ -5,41 +5,36 @@ its result. So a network of convolutions stays channels-last from its first laye
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from torch_mlir import ir
 
 from qpipe_dialect import ops
-from qpipe_dialect.attributes import to_attribute
 from qpipe_dialect.tensors import dtype_of, is_tensor, shape_of, tensor_type
+from qpipe_passes import onnx_ops
 from qpipe_passes.base import Pass
 from qpipe_passes.graph import (
-    ONNX_ATTRIBUTE,
     before,
     inverse,
     is_constant,
-    kind,
     literal,
     node_name,
-    onnx_attribute,
     onnx_op,
-    operand,
-    order_of,
     producer,
     rebuild,
     replace,
     transpose,
 )
-from qpipe_passes.op_table import ELEMENTWISE
 from qpipe_passes.program import Program
 
 Order = tuple[int, ...]
+_ANY_ORDER = onnx_ops.Elementwise | onnx_ops.Concat | ops.Quantize | ops.Dequantize
 
 
-def _pending(value: ir.Value) -> Order | None:
-    """The order of the transpose that makes `value`, if it is one of a computed tensor."""
-    return order_of(producer(value)) if kind(producer(value)) == "Transpose" and not is_constant(value) else None
+def _pending(value: ir.Value) -> onnx_ops.Transpose | None:
+    """The transpose that makes `value`, if it is one of a computed tensor."""
+    op = producer(value)
+    return op if isinstance(op, onnx_ops.Transpose) and op.order and not is_constant(value) else None
 
 
 def _type_before(value: ir.Value, order: Order) -> ir.Type:
@@ -54,18 +49,18 @@ class _Sinker:
 
     def transposed(self, value: ir.Value, order: Order) -> ir.Value:
         if earlier := _pending(value):
-            value, order = producer(value).operands[0], tuple(earlier[axis] for axis in order)
+            value, order = earlier.input, tuple(earlier.order[axis] for axis in order)
         if (value, order) not in self.made:
             self.made[value, order] = transpose(value, order)
         return self.made[value, order]
 
-    def operand_before(self, op: Any, value: ir.Value, order: Order) -> ir.Value | None:
+    def operand_before(self, op: ir.OpView, value: ir.Value, order: Order) -> ir.Value | None:
         """`value` in the order from before the transpose, if that takes no new copy of a large tensor."""
         if not is_tensor(value) or not shape_of(value):
             return value
-        if _pending(value) == order:
-            return producer(value).operands[0]
-        if kind(producer(value)) in ("Constant", "qpipe.weight"):
+        if (earlier := _pending(value)) and earlier.order == order:
+            return earlier.input
+        if isinstance(producer(value), onnx_ops.Constant | ops.Weight):
             if (value, order) not in self.constants:
                 array = self.program.array(value)
                 array = array.reshape((1,) * (len(order) - array.ndim) + array.shape).transpose(inverse(order))
@@ -75,57 +70,59 @@ class _Sinker:
             return self.transposed(value, inverse(order))
         return None
 
-    def elementwise(self, op: Any, order: Order) -> ir.Value | None:
+    def elementwise(self, op: ir.OpView, order: Order) -> ir.Value | None:
         if len(shape_of(op.result)) != len(order):
             return None
         operands = [moved for value in op.operands if (moved := self.operand_before(op, value, order)) is not None]
         if len(operands) < len(op.operands):
             return None
         copy = rebuild(op, operands, [_type_before(op.result, order)])
-        if kind(op) == "Concat":
-            copy.attributes[f"{ONNX_ATTRIBUTE}axis"] = to_attribute(order[onnx_attribute(op, "axis")], signed=True)
+        if isinstance(copy, onnx_ops.Concat):
+            copy.axis = order[copy.axis]
         return transpose(copy.result, order)
 
-    def mean(self, op: Any, order: Order) -> ir.Value | None:
-        axes = np.arange(2, len(order)) if kind(op) == "GlobalAveragePool" else self.program.constant(operand(op, 1))
+    def mean(
+        self, op: onnx_ops.ReduceMean | onnx_ops.GlobalAveragePool, earlier: onnx_ops.Transpose
+    ) -> ir.Value | None:
+        order = earlier.order
+        axes = self.program.constant(op.axes) if isinstance(op, onnx_ops.ReduceMean) else np.arange(2, len(order))
         if axes is None or not axes.size:
             return None
-        operands = [producer(op.operands[0]).operands[0], literal(np.sort(np.array(order)[axes]))]
-        if onnx_attribute(op, "keepdims", 1):
+        operands = [earlier.input, literal(np.sort(np.array(order)[axes]))]
+        if isinstance(op, onnx_ops.GlobalAveragePool) or op.keepdims:
             return transpose(onnx_op("ReduceMean", operands, _type_before(op.result, order), keepdims=1), order)
         kept = list(np.delete(order, axes))
         return onnx_op("ReduceMean", operands, op.result.type, keepdims=0) if kept == sorted(kept) else None
 
-    def run_time_scales(self, op: Any) -> None:
+    def run_time_scales(self, op: ops.DynamicQuantize | ops.DynamicDequantize) -> None:
         """The parameters belong to the first axes, so a transpose that leaves those alone can pass."""
-        order, leading = _pending(op.operands[0]), len(shape_of(op.scale))
-        if order and order[:leading] == tuple(range(leading)):
-            operands = [producer(op.operands[0]).operands[0], *list(op.operands)[1:]]
+        earlier, leading = _pending(op.operands[0]), len(shape_of(op.scale))
+        if earlier and (order := earlier.order)[:leading] == tuple(range(leading)):
+            operands = [earlier.input, *list(op.operands)[1:]]
             types = [_type_before(op.results[0], order), *(result.type for result in list(op.results)[1:])]
             first, *others = rebuild(op, operands, types).results
             for old, new in zip(op.results, [transpose(first, order), *others], strict=True):
                 replace(old, new)
 
-    def split(self, op: Any) -> None:
-        if order := _pending(op.operands[0]):
-            operands = [producer(op.operands[0]).operands[0], *list(op.operands)[1:]]
+    def split(self, op: onnx_ops.Split) -> None:
+        if earlier := _pending(op.input):
+            order, operands = earlier.order, [earlier.input, *list(op.operands)[1:]]
             moved = rebuild(op, operands, [_type_before(result, order) for result in op.results])
-            moved.attributes[f"{ONNX_ATTRIBUTE}axis"] = to_attribute(order[onnx_attribute(op, "axis", 0)], signed=True)
+            moved.axis = order[op.axis]
             for old, new in zip(op.results, moved.results, strict=True):
                 replace(old, transpose(new, order))
 
-    def sink(self, op: Any) -> ir.Value | None:
-        if kind(op) == "Transpose" and not is_constant(op.result):
-            if _pending(op.operands[0]) or order_of(op) == tuple(sorted(order_of(op))):
-                return self.transposed(op.operands[0], order_of(op))
-            return self.made.setdefault((op.operands[0], order_of(op)), op.result)
-        order = next(filter(None, map(_pending, op.operands)), None)
-        if order and (
-            kind(op) in ELEMENTWISE or kind(op) == "Concat" or (isinstance(op, ops.Elementwise) and not op.vectors)
-        ):
-            return self.elementwise(op, order)
-        if order and kind(op) in ("ReduceMean", "GlobalAveragePool"):
-            return self.mean(op, order)
+    def sink(self, op: ir.OpView) -> ir.Value | None:
+        if isinstance(op, onnx_ops.Transpose) and not is_constant(op.result):
+            if _pending(op.input) or op.order == tuple(sorted(op.order)):
+                return self.transposed(op.input, op.order)
+            return self.made.setdefault((op.input, op.order), op.result)
+        if (earlier := next(filter(None, map(_pending, op.operands)), None)) is None:
+            return None
+        if isinstance(op, _ANY_ORDER) or (isinstance(op, ops.Elementwise) and not op.vectors):
+            return self.elementwise(op, earlier.order)
+        if isinstance(op, onnx_ops.ReduceMean | onnx_ops.GlobalAveragePool):
+            return self.mean(op, earlier)
         return None
 
 
@@ -139,7 +136,7 @@ class CancelTransposes(Pass):
             with before(op):
                 if isinstance(op, ops.DynamicQuantize | ops.DynamicDequantize):
                     sinker.run_time_scales(op)
-                elif kind(op) == "Split":
+                elif isinstance(op, onnx_ops.Split):
                     sinker.split(op)
                 elif (value := sinker.sink(op)) is not None and value != op.result:
                     replace(op.result, value)

@@ -1,4 +1,4 @@
-"""Puts a quantize and a dequantize wherever the plan rounds an operand or a result."""
+"""Puts a quantize and a dequantize wherever the plan quantizes an operand or a result."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ class InsertPairs(Pass):
                     name = f"{wanted}.{copies[wanted]}"
                 taken.add(name)
                 set_name(result, name)
-            return results["rounded"]
+            return results["rounded"]  # the suffix that reports and saved models know
 
         def pair(value: ir.Value, group: str) -> ir.Value:
             codes = quantize(value, groups[group])
@@ -40,8 +40,8 @@ class InsertPairs(Pass):
 
         def dynamic_pair(value: ir.Value, leading_axes: int) -> ir.Value:
             codes, scale, zero_point = dynamic_quantize(value, leading_axes).results
-            rounded = ops.DynamicDequantize(codes, scale, zero_point, value.type).output
-            return named(name_of(value) or "input", codes=codes, scale=scale, zero_point=zero_point, rounded=rounded)
+            fake = ops.DynamicDequantize(codes, scale, zero_point, value.type).output
+            return named(name_of(value) or "input", codes=codes, scale=scale, zero_point=zero_point, rounded=fake)
 
         for op, following in pairwise(program.ops()):
             if (leading_axes := read(op, DYNAMIC)) is not None:
@@ -53,7 +53,7 @@ class InsertPairs(Pass):
                         op.operands[index] = pair(op.operands[index], group)
             if (group := read(op, RESULT)) is not None:
                 with before(following, like=op):
-                    rounded = pair(op.result, group)
-                op.result.replace_all_uses_except(rounded, rounded.owner.input.owner.operation)
+                    fake = pair(op.result, group)
+                op.result.replace_all_uses_except(fake, fake.owner.input.owner.operation)
             for attribute in (OPERANDS, DYNAMIC, RESULT):
                 write(op, attribute, None)

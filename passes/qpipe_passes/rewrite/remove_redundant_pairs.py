@@ -1,18 +1,16 @@
-"""Removes roundings that change nothing.
+"""Removes quantizes and dequantizes that change nothing.
 
 - A quantize of a dequantize with the same parameters gives back the codes.
 - Equal quantizes of one value are one, and so are equal dequantizes, with fixed or run-time scales.
 
-A dequantize of a quantize is the rounding itself, and always stays.
+A dequantize of a quantize is the fake quantization itself, and always stays.
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 from torch_mlir import ir
 
 from qpipe_dialect import ops
-from qpipe_dialect.attributes import read
 from qpipe_passes.base import Pass
 from qpipe_passes.graph import codes_of, replace
 from qpipe_passes.program import Program
@@ -24,7 +22,7 @@ class RemoveRedundantPairs(Pass):
 
     def __call__(self, program: Program) -> None:
         seen: dict[object, ir.Value] = {}
-        twins: dict[object, Any] = {}
+        twins: dict[object, ir.OpView] = {}
         for op in program.ops():
             if isinstance(op, ops.DynamicQuantize | ops.DynamicDequantize):
                 twin = twins.setdefault((*op.operands, *(result.type for result in op.results)), op)
@@ -33,7 +31,7 @@ class RemoveRedundantPairs(Pass):
                         replace(old, new)
             if not isinstance(op, ops.Quantize | ops.Dequantize):
                 continue
-            quantization = read(op, "quantization")
+            quantization = op.quantization
             codes, earlier = codes_of(op.input)
             same = codes if earlier == quantization else seen.setdefault((op.input, quantization), op.output)
             if same != op.output:

@@ -1,4 +1,4 @@
-"""The passes that round activations, in their order."""
+"""The passes that fake-quantize activations, in their order."""
 
 from qpipe_passes.base import Pass
 from qpipe_passes.rewrite.correct_biases import CorrectBiases

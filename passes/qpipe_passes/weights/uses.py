@@ -9,6 +9,7 @@ from torch_mlir import ir
 from qpipe_dialect import ops
 from qpipe_dialect.tensors import dtype_of, static_shape
 from qpipe_passes.graph import kind, name_of, node_name, order_of, users
+from qpipe_passes.onnx_ops import view
 from qpipe_passes.op_table import Axes, weight_axes
 from qpipe_passes.plan.options import Node
 from qpipe_passes.program import Program
@@ -27,7 +28,7 @@ class Use:
 
 def _uses(value: ir.Value, stored: ir.Value, order: tuple[int, ...]) -> Iterator[Use]:
     for use in value.uses:
-        op, index = use.owner, use.operand_number
+        op, index = view(use.owner), use.operand_number
         if kind(op) == "Transpose":
             yield from _uses(op.result, stored, tuple(order[axis] for axis in order_of(op)))
         elif axes := weight_axes(op, index):
