@@ -6,11 +6,12 @@ from torch_mlir import ir
 
 from qpipe_dialect import verifiers
 from qpipe_dialect.base import Op, Operand, OptionalAttribute, Result
-from qpipe_dialect.records import BINARY_STEPS, RESIDUAL_STEPS, Quantization, Step, Window
+from qpipe_dialect.records import BINARY_STEPS, RESIDUAL_STEPS, Accumulation, Quantization, Step, Window
 from qpipe_dialect.tensors import dtype_of
 from qpipe_dialect.weight_ops import CONSTEXPR as CONSTEXPR
 from qpipe_dialect.weight_ops import AffineDequantize as AffineDequantize
 from qpipe_dialect.weight_ops import Weight as Weight
+from qpipe_dialect.weight_ops import depth_block, stored_numbers
 
 
 class WithExtras(Op):
@@ -37,6 +38,12 @@ class Contraction(WithExtras):
     @property
     def is_integer(self) -> bool:
         return dtype_of(self.input).kind != "f"
+
+    @property
+    def accumulation(self) -> Accumulation:
+        """It follows from the operands, so it is not stored."""
+        numbers, block = stored_numbers(self.weight), depth_block(self.weight, self.output_axis)
+        return Accumulation(dtype_of(self.input).name, *numbers, block, "int32" if self.is_integer else "float32")
 
     @property
     def output_axis(self) -> int:
@@ -147,6 +154,10 @@ class BatchMatMul(Op, name="batch_matmul"):
     epilogue: tuple[Step, ...] = ()
 
     check = verifiers.batch_matmul
+
+    @property
+    def accumulation(self) -> Accumulation:
+        return Accumulation(dtype_of(self.left).name, *stored_numbers(self.right), 0, "int32")
 
 
 class Elementwise(WithExtras, name="elementwise"):

@@ -27,6 +27,17 @@ class Quantization:
 
 
 @dataclass(frozen=True)
+class Accumulation:
+    """How a contraction adds its products up. Kernels are chosen by it. Types go by NumPy's names."""
+
+    input: str
+    weight: str  # of the numbers that its scales multiply: codes, a table's entries, or floats
+    weight_bits: int  # of each of those
+    block: int  # the steps along the depth that share their scales, or 0 for all
+    accumulator: str
+
+
+@dataclass(frozen=True)
 class Step:
     """One elementwise step of a fused op's epilogue.
 

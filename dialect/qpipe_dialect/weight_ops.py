@@ -164,6 +164,22 @@ class Cast(Op, name="constexpr_cast"):
 CONSTEXPR = (AffineDequantize, LutToDense, SparseToDense, Cast)
 
 
+def stored_numbers(weight: ir.Value) -> tuple[str, int]:
+    """The type and the bits of what a weight's scales multiply: codes, a table's entries, or floats."""
+    op, dtype = weight.owner, dtype_of(weight)
+    if isinstance(op, CONSTEXPR):
+        return stored_numbers(op.operands[1 if isinstance(op, LutToDense | SparseToDense) else 0])
+    return dtype.name, (op.bits if isinstance(op, Weight) else None) or 8 * dtype.itemsize
+
+
+def depth_block(weight: ir.Value, output_axis: int) -> int:
+    """How many steps along the depth share a scale, or 0 for all. The depth runs over taps, then input channels."""
+    op, summed = weight.owner, 1 - output_axis
+    if not isinstance(op, AffineDequantize) or _varies_only_along(op.scale, output_axis):
+        return 0
+    return op.block[summed] if static_shape(op.scale)[summed] > 1 else static_shape(weight)[summed]
+
+
 def _varies_only_along(scale: ir.Value, axis: int) -> bool:
     return all(count == 1 for other, count in enumerate(shape_of(scale)) if other != axis)
 

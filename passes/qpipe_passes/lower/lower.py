@@ -9,6 +9,7 @@ from torch_mlir import ir
 from qpipe_dialect import ops
 from qpipe_dialect.attributes import write
 from qpipe_dialect.errors import Error, suggest
+from qpipe_passes import onnx_ops
 from qpipe_passes.base import Pass
 from qpipe_passes.graph import before, kind, replace, users
 from qpipe_passes.lower import guards, size_checks, variants
@@ -17,7 +18,7 @@ from qpipe_passes.lower.cpu.select import CpuKernels
 from qpipe_passes.lower.cuda.architectures import ARCHITECTURES
 from qpipe_passes.lower.cuda.select import CudaKernels
 from qpipe_passes.lower.kernel_set import KernelSet
-from qpipe_passes.lower.portable import constants, contraction, expand, loops, rounding, windows
+from qpipe_passes.lower.portable import constants, contraction, expand, loops, quantization, windows
 from qpipe_passes.lower.state import Lowering
 from qpipe_passes.lower.tensor import Tensor
 from qpipe_passes.program import PARAMETERS, Program
@@ -29,12 +30,12 @@ KERNEL_SETS: dict[str, KernelSet] = {
     **{name: CudaKernels(architecture) for name, architecture in ARCHITECTURES.items()},
 }
 
-_LINALG: dict[type, Callable[[Lowering, Any], Tensor | list[Tensor]]] = {
-    ops.Quantize: rounding.lower_rounding,
-    ops.Dequantize: rounding.lower_rounding,
-    ops.DynamicQuantize: rounding.lower_dynamic_quantize,
-    ops.DynamicDequantize: rounding.lower_dynamic_dequantize,
-    ops.Elementwise: rounding.lower_elementwise,
+_LINALG: dict[type, Callable[..., Tensor | list[Tensor]]] = {
+    ops.Quantize: quantization.lower_conversion,
+    ops.Dequantize: quantization.lower_conversion,
+    ops.DynamicQuantize: quantization.lower_dynamic_quantize,
+    ops.DynamicDequantize: quantization.lower_dynamic_dequantize,
+    ops.Elementwise: quantization.lower_elementwise,
     ops.BatchMatMul: contraction.lower_batch_matmul,
     ops.Gather: constants.lower_gather,
     ops.MatMul: contraction.lower_contraction,
@@ -80,7 +81,7 @@ class Lower(Pass):
         if faster:
             variants.split(lowering, faster)
 
-        def substitute(op: Any, tensors: Tensor | list[Tensor]) -> None:
+        def substitute(op: ir.OpView, tensors: Tensor | list[Tensor]) -> None:
             for result, tensor in zip(op.results, tensors if isinstance(tensors, list) else [tensors], strict=True):
                 replace(result, tensor.to_graph(result))
 
@@ -97,7 +98,7 @@ class Lower(Pass):
                     substitute(op, tensors)
                 elif type(op) in _LINALG:
                     substitute(op, _LINALG[type(op)](lowering, op))
-                elif kind(op) == "Loop":
+                elif isinstance(op, onnx_ops.Loop):
                     substitute(op, loops.lower_loop(lowering, op))
         # Most weights are packed by now. What is still read by other ops is decoded in full, users first.
         program.sweep(keep=lowering.parameters.values())

@@ -66,7 +66,7 @@ def reverse(block, source, waits=True, meets=True):
 
 def one_mma(mma, block, source):
     words = [source[block.thread * WORDS + word] for word in range(WORDS)]
-    zeros = [constant(0, mma.sum_type)] * (2 * mma.bands)
+    zeros = [constant(0, mma.accumulator)] * (2 * mma.bands)
     [sums] = block.mma(mma, [words[: mma.bands * mma.words]], [words[4 : 4 + mma.words]], [zeros])
     return ([each.view(np.int32) for each in sums] * 2)[:4]
 
@@ -124,7 +124,7 @@ def test_mma_has_nvidias_layout(run, name):
     ):
         registers = fragments(matrix.astype(dtype), layout).view(np.int32)
         words[64:96, first : first + registers.shape[1]] = registers
-    sums = run(words)[name][64:96, : 2 * mma.bands].view(mma.sum_type)
+    sums = run(words)[name][64:96, : 2 * mma.bands].view(mma.accumulator)
     np.testing.assert_array_equal(sums, fragments(rows @ columns.T, LAYOUTS[name][2]))
 
 

@@ -1,7 +1,7 @@
 """Decodes affine codes of 2, 4 or 8 bits, with a scale for each block of each column."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,8 +10,24 @@ from qpipe_dialect.packing import pack
 from qpipe_passes.lower.control import fold, for_
 from qpipe_passes.lower.cpu.decoding import DecodingPanels, Scaling, pack_fields
 from qpipe_passes.lower.cpu.memory import Buffer
-from qpipe_passes.lower.expr import Expr, Index, constant, index, vector_of
+from qpipe_passes.lower.cpu.panels import Totals
+from qpipe_passes.lower.expr import Expr, Index, constant, fma, index, vector_of
 from qpipe_passes.lower.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class AffineScaling(Scaling):
+    """With zero points. Step n of a run decodes to its code times `factors[n]`."""
+
+    zero_points: Sequence[Expr]
+    factors: Sequence[float]
+
+    def weights(self, decoded: Expr, number: int, step: int) -> Expr:
+        return (decoded - self.zero_points[number] * self.factors[step]) * self.scales[number]
+
+    def add(self, totals: Totals, partial: Totals, row_sum: Callable[[], Expr]) -> Totals:
+        row, parts = row_sum(), zip(totals, partial, self.scales, self.zero_points, strict=True)
+        return [fma(fma(zero, 0.0 - row, own), scale, total) for total, own, scale, zero in parts]
 
 
 @dataclass(frozen=True)
@@ -22,7 +38,6 @@ class AffinePanels(DecodingPanels):
     that much smaller when they are loaded, and the sum of each block is put behind them for the zero points.
     """
 
-    distinct_blocks: int  # a convolution's taps share their scales
     zero_point: int | None  # if all have the same
 
     @property
@@ -70,10 +85,9 @@ class AffinePanels(DecodingPanels):
         return (packed >> vector_of(shift) & 2**self.bits - 1).astype(np.float32)
 
     def scaled(self, buffers: Sequence[Buffer], panel: Expr, block: Expr) -> Scaling:
-        first = (panel * self.distinct_blocks + block % self.distinct_blocks) * self.width
-        starts = [first + at for at in range(0, self.width, self.isa.lanes)]
+        starts = self.block_starts(panel, block)
         scales = [buffers[1].load(at, self.isa.lanes).astype(np.float32) for at in starts]
-        return Scaling(scales, [self._zero_points(buffers, at) for at in starts], self.factors)
+        return AffineScaling(scales, [self._zero_points(buffers, at) for at in starts], self.factors)
 
     def element(self, tensors: Sequence[Tensor], column: Index, step: Index) -> Expr:
         panel, lane, step, mask = column // self.width, column % self.width, index(step), 2**self.bits - 1

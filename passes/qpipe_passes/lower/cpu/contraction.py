@@ -98,7 +98,7 @@ class ContractionKernel(Kernel):
         [result], width = outputs, self.panels.width
         groups, rows = result.shape[:2] if self.batched else (self.loader.groups, product(result.shape[:-1]))
         panels, spare = ceil_div(self.columns, width), scratch + self.block_bytes
-        totals = on_stack(self.tile_rows * width, self.panels.dot.sum_type)
+        totals = on_stack(self.tile_rows * width, self.panels.dot.accumulator)
         if self.in_place and self.loader.pads:
             self.loader.write(spare.view(source.dtype), self.loader.channels, None, self.zero_point)
 

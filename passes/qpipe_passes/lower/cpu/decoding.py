@@ -5,7 +5,7 @@ With many, each panel is decoded once into scratch memory, and the float loop ru
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -16,7 +16,7 @@ from qpipe_passes.lower.cpu.memory import CACHE_LINE, Buffer
 from qpipe_passes.lower.cpu.panels import AHEAD, Panels, Tile, Totals
 from qpipe_passes.lower.expr import Expr, Index, constant, fma
 
-_CHAINS = 8  # independent sums that keep the multipliers busy
+_CHAINS = 8  # independent accumulators that keep the multipliers busy
 
 
 def run_length(bits: int, container: int) -> int:
@@ -53,6 +53,7 @@ class DecodingPanels(Panels):
 
     bits: int
     block: int
+    distinct_blocks: int  # that have scales. A convolution's taps share them
 
     @property
     def run(self) -> int:
@@ -66,6 +67,11 @@ class DecodingPanels(Panels):
     def scaled(self, buffers: Sequence[Buffer], panel: Expr, block: Expr) -> "Scaling | None":
         """What turns a block's decoded vectors into weights, if they are not that already."""
         return None
+
+    def block_starts(self, panel: Expr, block: Expr) -> list[Expr]:
+        """Where each vector's parameters lie, in [panel, block, column]."""
+        first = (panel * self.distinct_blocks + block % self.distinct_blocks) * self.width
+        return [first + at for at in range(0, self.width, self.isa.lanes)]
 
     @property
     def scratch(self) -> int:
@@ -109,24 +115,23 @@ class DecodingPanels(Panels):
                 return partial
 
             partial = fold(0, self.block, stride, [zero] * (chains * self.vectors), add_runs)
-            sums = [sum(partial[at + 1 : at + chains], partial[at]) for at in range(0, len(partial), chains)]
+            joined = [sum(partial[at + 1 : at + chains], partial[at]) for at in range(0, len(partial), chains)]
             scaling = self.scaled(buffers, panel, block)
-            return scaling.add(totals, sums, row[self.steps + block]) if scaling else sums
+            return scaling.add(totals, joined, lambda: row[self.steps + block]) if scaling else joined
 
         return fold(0, self.steps // self.block, 1, [zero] * self.vectors, add_block)
 
 
 @dataclass(frozen=True)
 class Scaling:
-    """One block's scales and zero points, for each vector. Step n of a run decodes to its code times `factors[n]`."""
+    """One block's scales, for each vector."""
 
     scales: Sequence[Expr]
-    zero_points: Sequence[Expr]
-    factors: Sequence[float]
 
-    def weights(self, codes: Expr, number: int, step: int) -> Expr:
-        return (codes - self.zero_points[number] * self.factors[step]) * self.scales[number]
+    def weights(self, decoded: Expr, number: int, step: int) -> Expr:
+        """From a vector of that step of a run."""
+        return decoded * self.scales[number]
 
-    def add(self, totals: Totals, sums: Totals, row_sum: Expr) -> Totals:
-        parts = zip(totals, sums, self.scales, self.zero_points, strict=True)
-        return [fma(fma(zero, 0.0 - row_sum, own), scale, total) for total, own, scale, zero in parts]
+    def add(self, totals: Totals, partial: Totals, row_sum: Callable[[], Expr]) -> Totals:
+        """Adds the accumulators of one block. `row_sum` reads what `arrange` has put behind the row for it."""
+        return [fma(own, scale, total) for total, own, scale in zip(totals, partial, self.scales, strict=True)]

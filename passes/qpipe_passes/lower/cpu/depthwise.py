@@ -91,7 +91,7 @@ class DepthwiseKernel(Kernel):
             ]
             return sums + totals[len(sums) :]
 
-        totals = [constant(0, dot.sum_type, lanes)] * _VECTORS
+        totals = [constant(0, dot.accumulator, lanes)] * _VECTORS
         if groups > _UNROLLED:
             totals = fold(0, groups, 1, totals, add_group)
         else:

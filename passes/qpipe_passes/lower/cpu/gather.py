@@ -2,12 +2,10 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from qpipe_dialect import ops
-from qpipe_dialect.attributes import read
 from qpipe_dialect.tensors import dtype_of
 from qpipe_passes.graph import producer
 from qpipe_passes.lower.control import for_, in_chunks
@@ -25,7 +23,7 @@ _AHEAD = 4  # rows
 class GatherKernel(Kernel):
     name = "gather"
 
-    block: tuple[int, int]
+    block: tuple[int, ...]
 
     def emit(self, inputs: list[Buffer], outputs: list[Buffer], scratch: None) -> None:
         (indices, codes, scales, *zero_points), [result] = inputs, outputs
@@ -50,16 +48,16 @@ class GatherKernel(Kernel):
             in_chunks(width, math.gcd(self.block[1], 4 * self.isa.lanes), decode)
 
 
-def lower_gather(lowering: Lowering, isa: Isa, op: Any) -> list[Tensor]:
+def lower_gather(lowering: Lowering, isa: Isa, op: ops.Gather) -> list[Tensor]:
     """Empty for other encodings, whose rows the portable lowering decodes."""
     table = producer(op.table)
     if not isinstance(table, ops.AffineDequantize) or dtype_of(table.codes).itemsize > 1:
         return []
-    if not all(isinstance(part := producer(each), ops.Weight) and not read(part, "bits") for each in table.operands):
+    if not all(isinstance(part := producer(each), ops.Weight) and not part.bits for each in table.operands):
         return []
     indices, parts = (
         Tensor.of(op.indices),
         [lowering.parameter(lowering.program.array(each)) for each in table.operands],
     )
-    shape, kernel = (*indices.shape, parts[0].shape[1]), GatherKernel(isa, read(table, "block"))
+    shape, kernel = (*indices.shape, parts[0].shape[1]), GatherKernel(isa, table.block)
     return kernel.launch(lowering, [indices, *parts], [(shape, np.float32)], work=product(shape))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from qpipe_dialect.records import Accumulation
 from qpipe_passes.lower.expr import Expr, constant, fma, intrinsic, maximum, minimum
 
 
@@ -43,13 +44,13 @@ def _sdot(isa: "Isa", total: Expr, x: Expr, weights: Expr) -> Expr:
 
 @dataclass(frozen=True)
 class Dot:
-    """Adds to each lane of a total the products of four bytes of a row with that lane's weights."""
+    """Adds to each lane of an accumulator the products of four bytes of a row with that lane's weights."""
 
     multiply: Callable[["Isa", Expr, Expr, Expr], Expr]
     row_type: type
     weight_type: type  # in registers
-    sum_type: type
-    spare: int  # registers that it needs besides the totals, the weights and the row
+    accumulator: type
+    spare: int  # registers that it needs besides the accumulators, the weights and the row
     saturates: bool = False  # unless the same-signed weights of each pair add up to at most 128
 
     @property
@@ -81,6 +82,15 @@ class Isa:
     def packs(self) -> bool:
         """Whether it has x86's instructions that narrow with saturation."""
         return self.processor.startswith("x86")
+
+    @property
+    def shuffles_bytes(self) -> bool:
+        """Whether its fastest look-up in a table is AVX2's `vpshufb`."""
+        return "avx2" in self.features and self.lanes == 8
+
+    def exact(self, accumulation: Accumulation) -> Dot:
+        """The dot product that is right for any weights."""
+        return next(dot for dot in (FLOAT, self.exact_dot) if np.dtype(dot.accumulator) == accumulation.accumulator)
 
     def spelled_out(self) -> "Isa":
         return replace(self, plain=True)

@@ -93,6 +93,6 @@ class Kernel:
         return [Tensor(value, *result) for value, result in zip(values[: len(outputs)], results, strict=False)]
 
 
-def _bind(binding: ir.Value, shape: Sequence[Index], dtype: np.dtype[Any], numbers: Iterator[Expr]) -> Buffer:
+def _bind(binding: ir.Value, shape: Sequence[Index], dtype: np.dtype, numbers: Iterator[Expr]) -> Buffer:
     sizes = tuple(size if isinstance(size, int) else next(numbers) for size in shape)
     return Buffer.of(iree_ops.bytes_of(binding, index(product(sizes) * dtype.itemsize)), dtype, sizes)

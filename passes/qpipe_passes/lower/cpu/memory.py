@@ -20,7 +20,7 @@ class Buffer:
     """A tensor's memory, addressed by flat offsets in elements."""
 
     pointer: Any
-    dtype: np.dtype[Any]
+    dtype: np.dtype
     shape: tuple[Index, ...] = ()
 
     @staticmethod

@@ -2,17 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
 from qpipe_passes.lower.control import fold
+from qpipe_passes.lower.cpu import tiling
 from qpipe_passes.lower.cpu.isa import Dot, Isa
 from qpipe_passes.lower.cpu.memory import CACHE_LINE, Buffer
 from qpipe_passes.lower.expr import INDEX, Expr, Index, ceil_div, constant, index, select, vector_of
 from qpipe_passes.lower.tensor import Tensor
 
-Totals = list[Expr]  # row by row, one for each vector of the panel
+Totals = list[Expr]  # accumulators, row by row, one for each vector of the panel
 
 AHEAD = 2048  # bytes between a prefetch and its use, in weights that are read only once
 _LONG_LOOP = 16  # dot products that make a loop's own cost small
@@ -52,6 +53,12 @@ class Panels:
     def row_words(self) -> int:
         return self.steps
 
+    def tiles(self, rows: Index, weight_bytes: int, taps: int = 1) -> tuple[int, int]:
+        """The rows in a tile, and the tiles in a block."""
+        few = self.decodes and isinstance(rows, int) and rows <= tiling.FEW_ROWS
+        height = 1 if few else tiling.tile_rows(self.isa, self.dot, self.vectors, rows)
+        return height, tiling.block_tiles(self.isa, rows, height, 4 * self.steps // taps, weight_bytes, self.decodes)
+
     def arrange(self, row: Buffer) -> None:
         """Runs once on each row that is loaded."""
 
@@ -81,8 +88,14 @@ class Panels:
 
     def multiply(self, weights: Buffer, tile: Tile, ahead: Buffer | None, pace: Index) -> Totals:
         """While it works, it prefetches `pace` bytes for each step, starting at `ahead`."""
-        count, steps, sums = self.isa.lanes * self.dot.depth, self.steps // tile.taps, tile.height * self.vectors
-        unroll = next(factor for factor in (4, 2, 1) if steps % factor == 0 and (factor - 1) * sums < _LONG_LOOP)
+        count, steps, accumulators = (
+            self.isa.lanes * self.dot.depth,
+            self.steps // tile.taps,
+            tile.height * self.vectors,
+        )
+        unroll = next(
+            factor for factor in (4, 2, 1) if steps % factor == 0 and (factor - 1) * accumulators < _LONG_LOOP
+        )
 
         def add_tap(tap: Expr, totals: Totals) -> Totals:
             rows = tile.rows(tap)
@@ -105,7 +118,7 @@ class Panels:
 
             return fold(0, steps, unroll, totals, advance)
 
-        zeros = [constant(0, self.dot.sum_type, self.isa.lanes)] * sums
+        zeros = [constant(0, self.dot.accumulator, self.isa.lanes)] * accumulators
         return add_tap(index(0), zeros) if tile.taps == 1 else fold(0, tile.taps, 1, zeros, add_tap)
 
     def sums(
@@ -141,7 +154,7 @@ class PanelsWithExtras(Panels):
     """
 
     def split(self, packed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        vectors: Any = packed.reshape(len(packed), self.steps, self.vectors, -1).transpose(0, 2, 1, 3)
+        vectors = packed.reshape(len(packed), self.steps, self.vectors, -1).transpose(0, 2, 1, 3)
         panel, vector, step, pair = np.nonzero(risky_pairs(vectors))
         moved = panel, vector, step, 2 * pair + 1
         entries = step << 16 | moved[3] << 8 | vectors[moved].view(np.uint8)

@@ -2,15 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from torch_mlir import ir
 
 from qpipe_dialect import ops
-from qpipe_dialect.attributes import read
 from qpipe_dialect.tensors import dtype_of, heads_first, shape_of
-from qpipe_passes.graph import kind
+from qpipe_passes import onnx_ops
 from qpipe_passes.lower.contraction import check_sizes, windowed_shape
 from qpipe_passes.lower.cpu import products
 from qpipe_passes.lower.cpu.attention import AttentionKernel, panel_width
@@ -19,23 +17,23 @@ from qpipe_passes.lower.cpu.isa import Isa
 from qpipe_passes.lower.cpu.layer_norm import LayerNormKernel
 from qpipe_passes.lower.cpu.max_pool import MaxPoolKernel
 from qpipe_passes.lower.cpu.rows import DynamicQuantizeKernel, ElementwiseKernel
-from qpipe_passes.lower.expr import minimum, product, round_up
+from qpipe_passes.lower.expr import Index, minimum, product, round_up
 from qpipe_passes.lower.kernel_set import KernelSet
-from qpipe_passes.lower.portable.rounding import elementwise_operands, elementwise_steps
+from qpipe_passes.lower.portable.quantization import elementwise_operands, elementwise_steps
 from qpipe_passes.lower.state import Lowering
 from qpipe_passes.lower.tensor import Tensor, generate
 
 _UNKNOWN_ROWS = "the length of its last axis is not fixed"
 
 
-def lower_elementwise(lowering: Lowering, isa: Isa, op: Any) -> list[Tensor] | str:
+def lower_elementwise(lowering: Lowering, isa: Isa, op: ops.Elementwise) -> list[Tensor] | str:
     if not shape_of(op.input)[-1]:
         return _UNKNOWN_ROWS
     inputs, kernel = elementwise_operands(op), ElementwiseKernel(isa, elementwise_steps(op))
     return kernel.launch(lowering, inputs, [(inputs[0].shape, dtype_of(op.output))], work=8 * product(inputs[0].shape))
 
 
-def lower_dynamic_quantize(lowering: Lowering, isa: Isa, op: Any) -> list[Tensor] | str:
+def lower_dynamic_quantize(lowering: Lowering, isa: Isa, op: ops.DynamicQuantize) -> list[Tensor] | str:
     rank = len(shape_of(op.scale))
     if rank == len(shape_of(op.input)) or not shape_of(op.input)[-1]:
         return _UNKNOWN_ROWS
@@ -44,22 +42,22 @@ def lower_dynamic_quantize(lowering: Lowering, isa: Isa, op: Any) -> list[Tensor
     return DynamicQuantizeKernel(isa).launch(lowering, [source], outputs, work=16 * product(source.shape))
 
 
-def lower_max_pool(lowering: Lowering, isa: Isa, op: Any) -> list[Tensor]:
-    source, kernel = Tensor.of(op.input), MaxPoolKernel(isa, read(op, "window"))
+def lower_max_pool(lowering: Lowering, isa: Isa, op: ops.MaxPool) -> list[Tensor]:
+    source, kernel = Tensor.of(op.input), MaxPoolKernel(isa, op.window)
     shape = windowed_shape(op, source, kernel.window, source.shape[-1])
     return kernel.launch(
         lowering, [source], [(shape, source.dtype)], work=product(shape) * product(kernel.window.sizes)
     )
 
 
-def lower_layer_norm(lowering: Lowering, isa: Isa, op: Any) -> list[Tensor]:
+def lower_layer_norm(lowering: Lowering, isa: Isa, op: ops.LayerNorm) -> list[Tensor]:
     inputs = [Tensor.of(value) for value in op.operands]
     outputs = [(inputs[0].shape, dtype_of(result)) for result in op.results]
-    kernel = LayerNormKernel(isa, read(op, "epsilon"), read(op, "quantization"))
+    kernel = LayerNormKernel(isa, op.epsilon, op.quantization)
     return kernel.launch(lowering, inputs, outputs, work=16 * product(inputs[0].shape))
 
 
-def _keys_first(mask: Tensor, queries: Any, width: int) -> Tensor:
+def _keys_first(mask: Tensor, queries: Index, width: int) -> Tensor:
     batches, heads, rows, keys = mask.shape
     if isinstance(rows, int) and rows == 1:
         return mask.reshape((batches, heads, keys, 1))
@@ -67,22 +65,22 @@ def _keys_first(mask: Tensor, queries: Any, width: int) -> Tensor:
     return generate(shape, mask.dtype, lambda at: mask[at[0], at[1], minimum(at[3], rows - 1), at[2]])
 
 
-def lower_attention(lowering: Lowering, isa: Isa, op: Any) -> list[Tensor]:
-    tokens_first, width = read(op, "tokens_first"), panel_width(isa)
+def lower_attention(lowering: Lowering, isa: Isa, op: ops.Attention) -> list[Tensor]:
+    tokens_first, width = op.tokens_first, panel_width(isa)
     inputs = [Tensor.of(value) for value in (op.query, op.key, op.value)]
 
     query, key, value = (heads_first(each.shape, tokens_first[which]) for which, each in enumerate(inputs))
     check_sizes(op, key[:2] + value[:3], query[:2] + key[:3])
     if op.mask is not None:
         inputs.append(_keys_first(Tensor.of(op.mask), query[2], width))
-    kernel = AttentionKernel(isa, read(op, "scale"), tokens_first, read(op, "epilogue"))
+    kernel = AttentionKernel(isa, op.scale, tokens_first, op.epilogue)
     outputs = [(heads_first((*query[:3], value[3]), tokens_first[3]), dtype_of(op.output))]
     scratch = kernel.scratch(key[2], query[3], value[3])
     return kernel.launch(lowering, inputs, outputs, work=8 * product(query) * key[2], scratch=scratch)
 
 
 # Each gives the op's results, or the reason why it has no kernel.
-_KERNELS: dict[type, Callable[[Lowering, Isa, Any], list[Tensor] | str]] = {
+_KERNELS: dict[type, Callable[..., list[Tensor] | str]] = {
     ops.MatMul: products.lower_contraction,
     ops.Conv: products.lower_contraction,
     ops.BatchMatMul: products.lower_batch_matmul,
@@ -105,7 +103,7 @@ class CpuKernels(KernelSet):
         return type(op) in _KERNELS
 
     def lower(self, lowering: Lowering, op: ir.OpView) -> list[Tensor]:
-        if kind(op) in ("Gather", "qpipe.gather"):
+        if isinstance(op, onnx_ops.Gather | ops.Gather):
             tied = products.lower_tied_gather(lowering, self.isa, op)
             return tied or (lower_gather(lowering, self.isa, op) if isinstance(op, ops.Gather) else [])
         results = _KERNELS[type(op)](lowering, self.isa, op) if type(op) in _KERNELS else []

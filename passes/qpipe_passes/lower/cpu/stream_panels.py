@@ -120,4 +120,4 @@ class StreamPanels(Panels):
             x = self.row_vector(tile.rows(0)[0], step)
             return [self.dot.multiply(self.isa, total, x, each) for total, each in zip(totals, vectors, strict=True)]
 
-        return self._each_step(buffers, panel, [constant(0, self.dot.sum_type, self.isa.lanes)] * self.vectors, add)
+        return self._each_step(buffers, panel, [constant(0, self.dot.accumulator, self.isa.lanes)] * self.vectors, add)

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qpipe_passes.lower.cpu.decoding import DecodingPanels, field_at, pack_fields, run_length
+from qpipe_passes.lower.cpu.decoding import DecodingPanels, Scaling, field_at, pack_fields, run_length
 from qpipe_passes.lower.cpu.fields import one_by_one
 from qpipe_passes.lower.cpu.memory import Buffer
-from qpipe_passes.lower.expr import INDEX, Expr, intrinsic, select
+from qpipe_passes.lower.expr import INDEX, Expr, Index, intrinsic, select
+from qpipe_passes.lower.microkernel import field_of
+from qpipe_passes.lower.tensor import Tensor
 
 _PIECE = 16  # entries that one instruction looks up
 
@@ -24,7 +26,12 @@ def _in_pieces(entries: int, indices: Expr, look_up: Callable[[int], Expr], firs
 
 @dataclass(frozen=True)
 class TablePanels(DecodingPanels):
-    """The buffers are the indices, the tables, and the number of the table for each vector of columns."""
+    """The buffers are the indices, the tables, the number of each vector's table, and the blocks' scales if any."""
+
+    @property
+    def span(self) -> int:
+        """How many adjacent columns must have the same table."""
+        return self.isa.lanes
 
     @property
     def entries(self) -> int:
@@ -36,6 +43,26 @@ class TablePanels(DecodingPanels):
 
     def _table(self, buffers: Sequence[Buffer], vector: Expr, size: int) -> Buffer:
         return buffers[1] + buffers[2][vector].astype(INDEX) * size
+
+    def arrays(self, indices: np.ndarray, tables: np.ndarray) -> list[np.ndarray]:
+        """The first two buffers, from [group, column, depth] and [table, entry]."""
+        raise NotImplementedError
+
+    def scaled(self, buffers: Sequence[Buffer], panel: Expr, block: Expr) -> Scaling | None:
+        if not self.distinct_blocks:
+            return None
+        starts = self.block_starts(panel, block)
+        return Scaling([buffers[3].load(at, self.isa.lanes).astype(np.float32) for at in starts])
+
+    def _entry(self, tensors: Sequence[Tensor], table: Expr, step: Index, lane: Index) -> Expr:
+        """What one index stands for. `step` counts through all panels."""
+        raise NotImplementedError
+
+    def element(self, tensors: Sequence[Tensor], column: Index, step: Index) -> Expr:
+        panel, lane, table = column // self.width, column % self.width, tensors[2][column // self.isa.lanes,]
+        entry = self._entry(tensors, table.astype(INDEX), panel * self.steps + step, lane).astype(np.float32)
+        scale = tensors[3][(panel * self.distinct_blocks + step // self.block) * self.width + lane,]
+        return entry * scale.astype(np.float32)
 
 
 @dataclass(frozen=True)
@@ -49,6 +76,9 @@ class WordTablePanels(TablePanels):
     def arrays(self, indices: np.ndarray, tables: np.ndarray) -> list[np.ndarray]:
         words = pack_fields(self.pack(indices).reshape(-1, self.run, self.width), self.bits, np.uint32)
         return [words.reshape(-1), self._tables(tables).reshape(-1)]
+
+    def _entry(self, tensors: Sequence[Tensor], table: Expr, step: Index, lane: Index) -> Expr:
+        return tensors[1][table * self.entries + field_of(tensors[0], step, self.bits, lane, self.width).astype(INDEX),]
 
     def _look_up(self, table: Buffer, indices: Expr) -> Expr:
         if self.isa.lanes != _PIECE:
@@ -90,6 +120,10 @@ class ByteTablePanels(TablePanels):
     entry_bytes: int
 
     @property
+    def span(self) -> int:
+        return self.width
+
+    @property
     def run(self) -> int:
         return 2 * run_length(self.bits, 8)
 
@@ -100,6 +134,18 @@ class ByteTablePanels(TablePanels):
         packed = pack_fields(self.pack(indices).reshape(-1, self.run // 2, 32)[..., order], self.bits, np.uint8)
         planes = self._tables(tables).view(np.uint8).reshape(len(tables), self.entries, -1).transpose(0, 2, 1)
         return [packed.reshape(-1), planes.reshape(-1)]
+
+    def _entry(self, tensors: Sequence[Tensor], table: Expr, step: Index, lane: Index) -> Expr:
+        place = step % 2 * self.width + lane
+        if self.entry_bytes == 4:  # undoes the order of `arrays`
+            place = place % 8 // 4 * 16 + place // 8 * 4 + place % 4
+        first = table * self.entries * self.entry_bytes
+        first = first + field_of(tensors[0], step // 2, self.bits, place, 32).astype(INDEX)
+        low, *rest = (
+            tensors[1][first + byte * self.entries,].astype(f"u{self.entry_bytes}") << 8 * byte
+            for byte in range(self.entry_bytes)
+        )
+        return sum(rest, low).view(f"f{self.entry_bytes}")
 
     def _plane(self, table: Buffer, indices: Expr) -> Expr:
         low = indices & _PIECE - 1

@@ -1,7 +1,7 @@
 """Generations of NVIDIA GPUs, described by their `mma.sync` instructions.
 
 In terms of 32-bit words, all of these have one layout. Lane `4 * g + q` holds word `q` of row `g` of each band of
-eight rows, the same of column `g`, and the sums of row `g` in columns `2 * q` and `2 * q + 1`.
+eight rows, the same of column `g`, and the accumulators of row `g` in columns `2 * q` and `2 * q + 1`.
 """
 
 from dataclasses import dataclass, replace
@@ -19,20 +19,10 @@ class Mma:
     """Adds the products of `bands` bands of rows with one band of columns, over `words` words in each lane."""
 
     row_type: str
+    column_type: str
+    accumulator: str
     bands: int
     words: int
-
-    @property
-    def is_integer(self) -> bool:
-        return np.dtype(self.row_type).kind != "f"
-
-    @property
-    def column_type(self) -> str:
-        return "int8" if self.is_integer else self.row_type
-
-    @property
-    def sum_type(self) -> str:
-        return "int32" if self.is_integer else "float32"
 
     @property
     def depth(self) -> int:
@@ -53,10 +43,12 @@ class Architecture:
         return next((each for each in self.instructions if each.row_type == row_type), None)
 
 
+_SIGNED, _UNSIGNED = ("int8", "int8", "int32"), ("uint8", "int8", "int32")
+_HALF, _TF32 = ("float16", "float16", "float32"), ("float32", "float32", "float32")
 ARCHITECTURES = {
     each.name: each
     for each in (
-        Architecture("sm_80", tuple(Mma(name, 2, 2) for name in ("int8", "uint8", "float16", "float32")), True),
-        Architecture("sm_75", (Mma("int8", 1, 1), Mma("uint8", 1, 1), Mma("float16", 2, 1)), False),
+        Architecture("sm_80", tuple(Mma(*types, 2, 2) for types in (_SIGNED, _UNSIGNED, _HALF, _TF32)), True),
+        Architecture("sm_75", (Mma(*_SIGNED, 1, 1), Mma(*_UNSIGNED, 1, 1), Mma(*_HALF, 2, 1)), False),
     )
 }

@@ -37,7 +37,7 @@ class Buffer:
 
     block: "Block"
     memory: Any  # a memref of bytes
-    dtype: np.dtype[Any]
+    dtype: np.dtype
     size: Index  # of the whole, in bytes
     shape: tuple[Index, ...] = ()
     alignment: int = WIDEST  # of the whole
@@ -161,7 +161,7 @@ def _mma(mma: Mma, row: Registers, column: Registers, sums: Registers) -> Regist
     def operands(words: Registers) -> list[ir.Value]:
         return [(word.broadcast(1).view(np.float16) if mma.row_type == "float16" else word).value for word in words]
 
-    kind = mlir_type(mma.sum_type)
+    kind = mlir_type(mma.accumulator)
     result = nvvm.mma_sync(
         llvm.StructType.get_literal([kind] * len(sums)),
         ir.Attribute.parse(f"#nvvm.shape<m = {BAND * mma.bands}, n = {BAND}, k = {mma.depth}>"),
@@ -170,8 +170,8 @@ def _mma(mma: Mma, row: Registers, column: Registers, sums: Registers) -> Regist
         operands(row),
         operands(column),
         [each.value for each in sums],
-        int_overflow_behavior=nvvm.MMAIntOverflow.wrapped if mma.is_integer else None,
+        int_overflow_behavior=nvvm.MMAIntOverflow.wrapped if np.dtype(mma.accumulator).kind == "i" else None,
         multiplicand_a_ptx_type=nvvm.MMATypes[_PTX_TYPES[mma.row_type]],
         multiplicand_b_ptx_type=nvvm.MMATypes[_PTX_TYPES[mma.column_type]],
     )
-    return [Expr(llvm.extractvalue(kind, result, [at]), np.dtype(mma.sum_type)) for at in range(len(sums))]
+    return [Expr(llvm.extractvalue(kind, result, [at]), np.dtype(mma.accumulator)) for at in range(len(sums))]

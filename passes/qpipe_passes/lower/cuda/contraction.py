@@ -237,7 +237,7 @@ class _Thread:
     @property
     def _sums(self) -> Buffer:
         """[deep warp, row, column], for one tile of each warp at a time."""
-        return self.shared.view(self.kernel.mma.sum_type)
+        return self.shared.view(self.kernel.mma.accumulator)
 
     def _share(self, sums: Sums) -> None:
         tiling, pitch, lane = self.tiling, self.kernel.pitch, self.block.lane

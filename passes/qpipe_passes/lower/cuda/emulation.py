@@ -192,13 +192,13 @@ class EmulatedBlock(Block):
                     at = own + ((number * bands + register % bands) * BAND * length + register // bands * QUAD)
                     memref.store(word.value, self._own_views[4], [leader.astype(INDEX).value, at.value])
         count = 2 * mma.bands
-        totals = self._own(self._reserve(len(sums) * count)).view(mma.sum_type)
+        totals = self._own(self._reserve(len(sums) * count)).view(mma.accumulator)
         totals.store(0, [each for fragment in sums for each in fragment])
         iree_ops.create(threads.MEETING)
 
         def numbers(line: Expr, dtype: str) -> Expr:
             words = (self._own(0, leader) + line).read(4 * length).view(np.int32)
-            return (words & _TF32 if dtype == "float32" else words).view(dtype).astype(mma.sum_type)
+            return (words & _TF32 if dtype == "float32" else words).view(dtype).astype(mma.accumulator)
 
         with for_(0, len(sums) * count) as turn:
             down, across, band, side = unravel(int32(turn), (len(rows), len(columns), mma.bands, 2))

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 from torch_mlir import ir
@@ -30,7 +30,7 @@ class Layout:
     """A tensor that a kernel takes or makes. `alignment` is what its start is sure to have."""
 
     shape: tuple[Index, ...]
-    dtype: np.dtype[Any]
+    dtype: np.dtype
     alignment: int
 
     @staticmethod

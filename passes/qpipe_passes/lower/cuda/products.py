@@ -14,7 +14,7 @@ _TF32 = -1 << 13  # the bits of a float32 that the tensor cores read
 
 
 def zeros(mma: Mma, rows: int, columns: int) -> Sums:
-    return [[constant(0, mma.sum_type)] * (2 * columns) for _ in range(rows)]
+    return [[constant(0, mma.accumulator)] * (2 * columns) for _ in range(rows)]
 
 
 def multiply(block: Block, mma: Mma, rows: Sequence[Registers], columns: Sequence[Registers], sums: Sums) -> Sums:

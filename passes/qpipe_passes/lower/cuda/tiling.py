@@ -47,12 +47,12 @@ TILINGS = (  # each reads less memory for its work than the next, and makes fewe
 _SMALLEST_FLAT = Tiling(1, 2, 2, 2, 1)
 
 
-def choose(rows: Index, groups: int, columns: int, steps: int, *, two_sums: bool) -> Tiling:
-    """The largest tile that fits and still fills the GPU. With `two_sums`, each result takes two registers."""
+def choose(rows: Index, groups: int, columns: int, steps: int, *, two_accumulators: bool) -> Tiling:
+    """The largest tile that fits and still fills the GPU. With `two_accumulators`, each result takes two registers."""
 
     def fits(tiling: Tiling) -> bool:
         overhangs = round_up(columns, tiling.columns) > max(1.25 * columns, round_up(columns, 2 * BAND))
-        is_too_large = tiling == LARGEST and (two_sums or steps <= _SHORT)
+        is_too_large = tiling == LARGEST and (two_accumulators or steps <= _SHORT)
         return not overhangs and not is_too_large and tiling.warps_deep <= steps
 
     fitting = [tiling for tiling in (*TILINGS, _SMALLEST_FLAT) if fits(tiling)]

@@ -6,14 +6,16 @@ make a record, of which lane `n` takes the `n`th part in one load.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
+from qpipe_passes.lower.cuda import tiling
 from qpipe_passes.lower.cuda.architectures import BAND, QUAD, WARP
 from qpipe_passes.lower.cuda.block import Buffer, Registers
-from qpipe_passes.lower.cuda.tiling import STEP
-from qpipe_passes.lower.expr import Expr, ceil_div, constant, minimum, ravel
+from qpipe_passes.lower.cuda.tiling import STEP, Tiling
+from qpipe_passes.lower.expr import INDEX, Expr, Index, ceil_div, constant, minimum, ravel
+from qpipe_passes.lower.microkernel import field_of
+from qpipe_passes.lower.tensor import Tensor
 
 _WHOLE = 0x4B000000  # as a float32, 2**23. Small integers can be written into its low bits
 
@@ -31,7 +33,7 @@ def _field(words: Buffer, number: Expr, bits: int, count: int) -> Expr:
 class Dense:
     """Weights that are stored as numbers."""
 
-    row_type: np.dtype[Any]
+    row_type: np.dtype
     bits: int
     columns: int  # of each group
     depth: int
@@ -57,6 +59,13 @@ class Dense:
     @property
     def fits_tf32(self) -> bool:
         return self.bits < 32
+
+    def tile(self, rows: Index, groups: int) -> Tiling:
+        return tiling.choose(rows, groups, self.columns, self.steps, two_accumulators=self.row_type == np.float32)
+
+    def element(self, tensors: Sequence[Tensor], column: Index, step: Index) -> Expr:
+        """One float weight from the packed arrays, where the microkernel serves Gathers."""
+        raise NotImplementedError
 
     def arrange(self, weights: np.ndarray) -> np.ndarray:
         """From [group, column, depth]."""
@@ -89,7 +98,7 @@ class Dense:
         return [each.astype(np.float32) for each in record.view(f"f{self.bits // 8}").load(4 * lane, 4)]
 
     def scales(self, parameters: Registers) -> Registers | None:
-        """Of this step's sums, in the lane's two columns."""
+        """Of this step's accumulators, in the lane's two columns."""
         return None
 
     def _codes(self, lane: Expr, record: Buffer) -> Registers:
@@ -98,14 +107,23 @@ class Dense:
 
 
 @dataclass(frozen=True)
-class Affine(Dense):
-    """Unsigned codes. Less their zero point they are exact in TF32, so the scale is left for the sums.
+class Blocked(Dense):
+    """Weights whose parameters are [band, block, column]."""
+
+    channels: int  # a convolution's taps share their blocks
+    block: int
+
+    def _block_start(self, band: Index, step: Index) -> Index:
+        return (band * ceil_div(self.channels, self.block) + step * self.step % self.channels // self.block) * BAND
+
+
+@dataclass(frozen=True)
+class Affine(Blocked):
+    """Unsigned codes. Less their zero point they are exact in TF32, so the scale is left for the accumulators.
 
     The buffers are the codes, the scales, and the zero points as bytes or half bytes unless all have the same.
     """
 
-    channels: int  # a convolution's taps share their blocks
-    block: int
     zero_point: int | None
 
     @property
@@ -113,7 +131,7 @@ class Affine(Dense):
         return 1 << (self.bits - 1).bit_length()
 
     def parameters(self, buffers: Sequence[Buffer], lane: Expr, band: Expr, step: Expr) -> Registers:
-        first = (band * ceil_div(self.channels, self.block) + step * self.step % self.channels // self.block) * BAND
+        first = self._block_start(band, step)
         scales = buffers[1].load(first + 2 * (lane % QUAD), 2)
         if self.zero_point is not None:
             return scales
@@ -133,7 +151,7 @@ class Affine(Dense):
 
 
 @dataclass(frozen=True)
-class Table(Dense):
+class Table(Blocked):
     """Indices. The buffers are those, the tables, and where each column's table starts."""
 
     has_halves: bool
@@ -147,3 +165,21 @@ class Table(Dense):
 
     def decode(self, buffers: Sequence[Buffer], lane: Expr, record: Buffer, parameters: Registers) -> Registers:
         return [buffers[1][parameters[0] + code].astype(np.float32) for code in self._codes(lane, record)]
+
+
+@dataclass(frozen=True)
+class ScaledTable(Table):
+    """A fourth buffer holds a scale for each block, which is left for the accumulators."""
+
+    def parameters(self, buffers: Sequence[Buffer], lane: Expr, band: Expr, step: Expr) -> Registers:
+        scales = buffers[3].load(self._block_start(band, step) + 2 * (lane % QUAD), 2)
+        return [*super().parameters(buffers, lane, band, step), *scales]
+
+    def scales(self, parameters: Registers) -> Registers | None:
+        return [each.astype(np.float32) for each in parameters[1:]]
+
+    def element(self, tensors: Sequence[Tensor], column: Index, step: Index) -> Expr:
+        band, own, turn = column // BAND, column % BAND, step // self.step
+        place = ravel((band, turn, own, step % QUAD, step % self.step // QUAD, 0), self.shape)
+        at = tensors[2][column,].astype(INDEX) + field_of(tensors[0], place, self.bits).astype(INDEX)
+        return tensors[1][at,].astype(np.float32) * tensors[3][self._block_start(band, turn) + own,].astype(np.float32)

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from torch_mlir import ir
 
-from qpipe_dialect.attributes import read
+from qpipe_dialect import ops
 from qpipe_dialect.tensors import dtype_of, static_shape
 from qpipe_dialect.weight_ops import AffineDequantize, Cast, LutToDense, SparseToDense, Weight
-from qpipe_passes.graph import inverse, is_constant, kind, order_of, producer
+from qpipe_passes import onnx_ops
+from qpipe_passes.graph import inverse, is_constant, producer
 from qpipe_passes.lower.expr import INDEX, Expr, Index, index, maximum, minimum, ravel, select, set_bits
 from qpipe_passes.lower.state import Lowering
 from qpipe_passes.lower.tensor import Tensor, generate
@@ -18,7 +18,8 @@ from qpipe_passes.program import Program
 from qpipe_passes.weights.uses import stored_parts
 
 Reader = Callable[[Sequence[Index]], Expr]  # the element at a position
-Fetch = Callable[[np.ndarray], Any]  # stores an array, and gives something that a position indexes
+Fetch = Callable[[np.ndarray], Tensor]  # stores an array
+Constexpr = AffineDequantize | Cast | LutToDense | SparseToDense
 
 _COUNTS_SHARE = 0.02  # of a sparse weight's size, at most, goes to the counts that find a value's place
 
@@ -50,19 +51,19 @@ class _Readers:
             case Cast():
                 halves = self.of(op.input)
                 return lambda position: halves(position).astype(np.float32)
-            case Weight() if read(op, "bits"):
-                return self.packed(op)
+            case Weight() if op.bits:
+                return self.packed(op, op.bits)
         if not is_constant(value):
             return Tensor.of(value).__getitem__
-        if kind(op) == "Transpose":
-            source, order = self.of(op.operands[0]), inverse(order_of(op))
+        if isinstance(op, onnx_ops.Transpose):
+            source, order = self.of(op.input), inverse(op.order)
             return lambda position: source([position[axis] for axis in order])
         stored = self.fetch(self.program.array(value))
         return lambda position: stored[tuple(position)]
 
-    def packed(self, op: Any) -> Reader:
-        bits, dtype = read(op, "bits"), dtype_of(op.output)
-        words = self.fetch(_words(self.program.store[read(op, "key")]))
+    def packed(self, op: Weight, bits: int) -> Reader:
+        dtype = dtype_of(op.output)
+        words = self.fetch(_words(self.program.store[op.key]))
 
         def element(position: Sequence[Index]) -> Expr:
             offset = index(ravel(position, static_shape(op.output)))
@@ -74,8 +75,8 @@ class _Readers:
 
         return element
 
-    def affine(self, op: Any) -> Reader:
-        codes, scale, block = self.of(op.codes), self.of(op.scale), read(op, "block")
+    def affine(self, op: AffineDequantize) -> Reader:
+        codes, scale, block = self.of(op.codes), self.of(op.scale), op.block
         zero_point, mask = (None if value is None else self.of(value) for value in (op.zero_point, op.mask))
 
         def element(position: Sequence[Index]) -> Expr:
@@ -88,22 +89,22 @@ class _Readers:
 
         return element
 
-    def table(self, op: Any) -> Reader:
-        indices, table, axis, length = self.of(op.indices), self.of(op.table), read(op, "vector_axis"), op.vector_length
+    def table(self, op: LutToDense) -> Reader:
+        indices, table, axis, length = self.of(op.indices), self.of(op.table), op.vector_axis, op.vector_length
 
         def element(position: Sequence[Index]) -> Expr:
             vector, place = list(position), 0 if length == 1 else position[axis] % length
             if length > 1:
                 vector[axis] = position[axis] // length
             entry = indices(vector).astype(np.uint32).astype(INDEX)
-            return table([*_block_of(position, read(op, "block")), entry, place]).astype(np.float32)
+            return table([*_block_of(position, op.block), entry, place]).astype(np.float32)
 
         return element
 
-    def sparse(self, op: Any) -> Reader:
+    def sparse(self, op: SparseToDense) -> Reader:
         """A value's place is a stored count for its span of the mask, plus the set bits before it in that span."""
-        mask, (count,) = _words(self.program.store[read(producer(op.mask), "key")]), static_shape(op.values)
-        size = sum(self.program.store[read(part, "key")].nbytes for part in stored_parts(op))
+        mask, (count,) = _words(self.program.store[op.mask.owner.key]), static_shape(op.values)
+        size = sum(self.program.store[part.key].nbytes for part in stored_parts(op))
         span = min(len(mask), int(np.ceil(mask.nbytes / (_COUNTS_SHARE * size))))
         totals = np.add.reduceat(np.bitwise_count(mask), np.arange(0, len(mask), span), dtype=np.uint32)
         words, counts = self.fetch(mask), self.fetch(totals.cumsum(dtype=np.uint32) - totals)
@@ -127,13 +128,13 @@ def reader(lowering: Lowering, value: ir.Value, fetch: Fetch | None = None) -> R
     return _Readers(lowering.program, fetch or lowering.packed).of(value)
 
 
-def lower_constant(lowering: Lowering, op: Any) -> Tensor:
-    if isinstance(op, Weight) and not read(op, "bits"):
+def lower_constant(lowering: Lowering, op: Weight | Constexpr) -> Tensor:
+    if isinstance(op, Weight) and not op.bits:
         return lowering.parameter(lowering.program.array(op.output))
     return generate(static_shape(op.output), dtype_of(op.output), reader(lowering, op.output))
 
 
-def gather_rows(op: Any, table: Reader) -> Tensor:
+def gather_rows(op: ir.OpView, table: Reader) -> Tensor:
     """`op` is our Gather, or ONNX's own on a float table."""
     indices, (rows, width) = Tensor.of(op.operands[1]), static_shape(op.operands[0])
 
@@ -145,5 +146,5 @@ def gather_rows(op: Any, table: Reader) -> Tensor:
     return generate((*indices.shape, width), np.float32, element)
 
 
-def lower_gather(lowering: Lowering, op: Any) -> Tensor:
+def lower_gather(lowering: Lowering, op: ops.Gather) -> Tensor:
     return gather_rows(op, reader(lowering, op.table))

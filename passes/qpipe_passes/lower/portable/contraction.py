@@ -1,15 +1,14 @@
 """Matmul and convolution as linalg: gather the patches, multiply, and apply the epilogue."""
 
-from typing import Any
-
 import numpy as np
 
-from qpipe_dialect.attributes import read
-from qpipe_dialect.records import Step
+from qpipe_dialect import ops
+from qpipe_dialect.records import Quantization, Step
 from qpipe_dialect.tensors import dtype_of
-from qpipe_passes.lower import epilogue, matrices
-from qpipe_passes.lower.contraction import Contraction, IntegerWeights, as_type, check_sizes
+from qpipe_passes.lower import epilogue
+from qpipe_passes.lower.contraction import Contraction, check_sizes
 from qpipe_passes.lower.expr import Expr, Operand, product, unravel
+from qpipe_passes.lower.matrices import Weights, weights_of
 from qpipe_passes.lower.portable.windows import read_tap
 from qpipe_passes.lower.state import Lowering
 from qpipe_passes.lower.tensor import Tensor, elementwise, generate, summed
@@ -35,30 +34,22 @@ def _patches(contraction: Contraction) -> Tensor:
     return generate(shape, source.dtype, element)
 
 
-def _weights(lowering: Lowering, contraction: Contraction, integers: IntegerWeights | None) -> Tensor:
+def _numbers(weights: Weights) -> Tensor:
     """[group, column, depth]. A compressed weight is decoded on each call, into memory that the next op reuses."""
-    if matrices.is_stored_plainly(contraction):
-        if integers:
-            return lowering.packed(integers.codes)
-        return lowering.parameter(contraction.arrange(lowering.program.array(contraction.op.weight)))
-    element = matrices.element_of(lowering, contraction, integers)
-    shape = contraction.groups, contraction.columns, contraction.depth
-    return generate(shape, np.int8 if integers else np.float32, lambda position: element(*position))
+    if weights.is_stored_plainly:
+        return weights.parameter()
+    element = weights.element()
+    return generate((weights.groups, weights.columns, weights.depth), weights.dtype, lambda at: element(*at))
 
 
-def lower_contraction(lowering: Lowering, op: Any) -> Tensor:
-    contraction = Contraction.of(op)
-    patches, steps, extras = _patches(contraction), contraction.steps, contraction.extras
-    if op.is_integer:
-        integers = IntegerWeights.of(lowering, contraction)
-        weights = _weights(lowering, contraction, integers)
-        steps, extras = integers.epilogue(lowering, contraction, contraction.zero_point(np.int8))
-        patches = elementwise([patches], np.int8, lambda codes: as_type(codes, np.int8))
-    else:
-        weights = _weights(lowering, contraction, None)
+def lower_contraction(lowering: Lowering, op: ops.Contraction) -> Tensor:
+    contraction, weights = Contraction.of(op), weights_of(lowering, op)
+    patches, numbers = _patches(contraction), _numbers(weights)
+    steps, extras = weights.epilogue(contraction, contraction.zero_point(weights.dtype))
+    patches = weights.rows(patches)
 
-    shape, dtype = (*patches.shape[:2], contraction.columns), np.int32 if op.is_integer else np.float32
-    sums = summed([(patches, (0, 1, 3)), (weights, (1, 2, 3))], shape, dtype).reshape(contraction.shape)
+    shape, dtype = (*patches.shape[:2], contraction.columns), np.dtype(weights.accumulation.accumulator)
+    accumulators = summed([(patches, (0, 1, 3)), (numbers, (1, 2, 3))], shape, dtype).reshape(contraction.shape)
     per_row = dict(zip((epilogue.ADD_ROW_ZERO_POINTS, epilogue.MUL_ROW_SCALES), contraction.run_time, strict=False))
     if epilogue.ADD_ROW_SUMS in steps:
         totals = summed([(patches, (0, 1, 2))], shape[:2], dtype)
@@ -67,24 +58,24 @@ def lower_contraction(lowering: Lowering, op: Any) -> Tensor:
     def finish(x: Expr, *rest: Expr) -> Expr:
         return epilogue.apply(x, steps, rest[: len(extras)], dict(zip(per_row, rest[len(extras) :], strict=True)))
 
-    return elementwise([sums, *extras], contraction.dtype, finish, list(per_row.values()))
+    return elementwise([accumulators, *extras], contraction.dtype, finish, list(per_row.values()))
 
 
-def batch_steps(op: Any) -> tuple[Step, ...]:
-    """What turns a batch matmul's sums into its result."""
-    scale = np.float32(read(op, "left_quantization").scale * read(op, "right_quantization").scale)
-    return (epilogue.TO_FLOAT, Step("scale", (float(scale),)), *read(op, "epilogue"))
+def batch_steps(op: ops.BatchMatMul) -> tuple[Step, ...]:
+    """What turns a batch matmul's accumulators into its result."""
+    scale = np.float32(op.left_quantization.scale * op.right_quantization.scale)
+    return (epilogue.TO_FLOAT, Step("scale", (float(scale),)), *op.epilogue)
 
 
-def lower_batch_matmul(_: Lowering, op: Any) -> Tensor:
+def lower_batch_matmul(_: Lowering, op: ops.BatchMatMul) -> Tensor:
     left, right = Tensor.of(op.left), Tensor.of(op.right)
     check_sizes(op, right.shape[:-1], (*left.shape[:-2], left.shape[-1]))
     batch, shape = product(left.shape[:-2]), (*left.shape[:-1], right.shape[-1])
 
-    def centred(codes: Tensor, name: str) -> Tensor:
+    def centred(codes: Tensor, quantization: Quantization) -> Tensor:
         flat = codes.reshape((batch, *codes.shape[-2:]))
-        return elementwise([flat], np.int32, lambda code: code.astype(np.int32) - read(op, name).zero_point)
+        return elementwise([flat], np.int32, lambda code: code.astype(np.int32) - quantization.zero_point)
 
-    operands = [(centred(left, "left_quantization"), (0, 1, 3)), (centred(right, "right_quantization"), (0, 3, 2))]
-    sums = summed(operands, (batch, *shape[-2:]), np.int32).reshape(shape)
-    return elementwise([sums], dtype_of(op.output), lambda x: epilogue.apply(x, batch_steps(op)))
+    operands = [(centred(left, op.left_quantization), (0, 1, 3)), (centred(right, op.right_quantization), (0, 3, 2))]
+    accumulators = summed(operands, (batch, *shape[-2:]), op.accumulation.accumulator).reshape(shape)
+    return elementwise([accumulators], dtype_of(op.output), lambda x: epilogue.apply(x, batch_steps(op)))

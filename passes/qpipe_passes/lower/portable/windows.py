@@ -2,11 +2,10 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from qpipe_dialect.attributes import read
+from qpipe_dialect import ops
 from qpipe_dialect.records import Window
 from qpipe_passes.lower.contraction import windowed_shape
 from qpipe_passes.lower.expr import Expr, Index, Operand, maximum, minimum, select
@@ -14,7 +13,7 @@ from qpipe_passes.lower.state import Lowering
 from qpipe_passes.lower.tensor import Tensor, generate
 
 
-def lowest(dtype: np.dtype[Any]) -> float:
+def lowest(dtype: np.dtype) -> float:
     return -np.inf if dtype.kind == "f" else int(np.iinfo(dtype).min)
 
 
@@ -33,9 +32,9 @@ def read_tap(
     return element if inside is None else select(inside, element, padding)
 
 
-def lower_max_pool(_: Lowering, op: Any) -> Tensor:
+def lower_max_pool(_: Lowering, op: ops.MaxPool) -> Tensor:
     """One parallel loop. IREE's own pooling accumulates in the result, and is wrong on NVIDIA's Vulkan driver."""
-    source, window = Tensor.of(op.input), read(op, "window")
+    source, window = Tensor.of(op.input), op.window
 
     def element(position: list[Expr]) -> Expr:
         taps = itertools.product(*map(range, window.sizes))
