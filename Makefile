@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO := build/demo
 
-.PHONY: demo test test-matrix test-nodes op-table arm-runtime
+.PHONY: demo test test-matrix test-nodes op-table test-random test-random-presets arm-runtime
 
 demo: .venv/demo.installed
 	$(BIN)/python samples/digits.py $(DEMO)
@@ -30,6 +30,13 @@ test-nodes: .venv/dev.installed
 # The table in docs/onnx.md, from the verdicts that test-nodes stored.
 op-table: .venv/dev.installed
 	PYTHONPATH=tests $(BIN)/python -m conformance.table
+
+# Random graphs against ONNX Runtime, and through each preset against the simulation.
+test-random: .venv/dev.installed
+	PYTHONPATH=tests $(BIN)/python -m conformance.fuzz $(or $(SEEDS),0-1999) $(OPTIONS)
+
+test-random-presets: .venv/dev.installed
+	PYTHONPATH=tests $(BIN)/python -m conformance.fuzz $(or $(SEEDS),0-239) --recipe all --group 12 $(OPTIONS)
 
 # IREE's runtime for Arm, which qemu-user runs.
 arm-runtime: .venv/dev.installed

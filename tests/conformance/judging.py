@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ import pyqpipe
 from conformance.merging import merge, prefix
 from conformance.workers import Crash, describe, isolated
 
+RESULTS = Path(__file__).parents[2] / "build" / "conformance"
 RIGHT, REFUSED, WRONG, CRASH = KINDS = "right", "refused", "WRONG", "CRASH"
 
 

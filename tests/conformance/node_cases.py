@@ -6,17 +6,15 @@ import pickle
 import re
 import warnings
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import numpy_helper
 from onnx.backend.test.case import node as node_tests
 
-from conformance.judging import RIGHT, WRONG, Case, Verdict, difference
+from conformance.judging import RESULTS, RIGHT, WRONG, Case, Verdict, difference
 from conformance.merging import graphs_in, values_in
 
-CACHE = Path(__file__).parents[2] / "build" / "conformance"
 # The operands whose last size counts axes or results, by position. No real file leaves that size free.
 _PER_AXIS = {
     **dict.fromkeys(("AffineGrid", "CenterCropPad", "Expand", "GatherND", "Reshape", "ScatterND", "Split"), (1,)),
@@ -124,11 +122,11 @@ def of_ops(ops):
 @functools.cache
 def all_tests():
     """Making them all takes half a minute, so they are kept on disk."""
-    path = CACHE / f"onnx-{onnx.__version__}.pickle"
+    path = RESULTS / f"onnx-{onnx.__version__}.pickle"
     if not path.exists():
         with warnings.catch_warnings(action="ignore"):
             cases = node_tests.collect_testcases()
-        CACHE.mkdir(parents=True, exist_ok=True)
+        RESULTS.mkdir(parents=True, exist_ok=True)
         partial = path.with_suffix(".partial")
         partial.write_bytes(pickle.dumps(cases))
         partial.replace(path)

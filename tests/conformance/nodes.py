@@ -28,7 +28,7 @@ def run(tests, sizes, target="cpu", **options):
 
 
 def results_path(target):
-    return node_cases.CACHE / f"nodes-{target.replace(':', '-')}.json"
+    return judging.RESULTS / f"nodes-{target.replace(':', '-')}.json"
 
 
 def read_results(target):

@@ -13,7 +13,7 @@ import traceback
 os.environ.setdefault("GALLIVM_PERF", "nopt")  # lavapipe would take longer to optimize a shader than to run it
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["pyqpipe.validation.validate", "pyqpipe.compression", "onnx.reference.ops"])
+_CONTEXT.set_forkserver_preload(["pyqpipe.validation.validate", "pyqpipe.compression"])
 
 
 class Crash(Exception):

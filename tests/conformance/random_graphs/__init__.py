@@ -1,0 +1,1 @@
+"""A seeded generator of valid ONNX graphs, each with its answers at two sets of sizes."""
