@@ -1,4 +1,4 @@
-"""Any weight that allows integer sums, as plain int8 arrays."""
+"""Any weight that allows an integer accumulator, as plain int8 arrays."""
 
 from typing import NamedTuple
 

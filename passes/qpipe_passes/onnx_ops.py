@@ -71,6 +71,21 @@ class ReduceMean(OnnxOp):
     keepdims = Attribute(1)
 
 
+class CumSum(OnnxOp): ...
+
+
+class ReduceProd(OnnxOp): ...
+
+
+class ReduceSum(OnnxOp): ...
+
+
+class ReduceSumSquare(OnnxOp): ...
+
+
+class LogSoftmax(OnnxOp): ...
+
+
 class Softmax(OnnxOp):
     axis = Attribute(-1)
 

@@ -40,7 +40,7 @@ PASSES = {
 _ENTRY = re.compile(r"\s*([\w-]+)\s*(?:\{([^{}]*)\})?\s*(?:,|$)")
 
 
-def _option(name: str, key: str, text: str) -> Any:
+def _option(name: str, key: str, text: str) -> object:
     defaults = {field.name: field.default for field in dataclasses.fields(PASSES[name])}
     if key not in defaults:
         raise Error(f"the pass {name} has no option {key!r}. {suggest(key, defaults)}")

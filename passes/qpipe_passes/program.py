@@ -2,18 +2,20 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 import numpy as np
 from torch_mlir import ir
+from torch_mlir.dialects import func
 
 from qpipe_dialect import ops, reference
-from qpipe_dialect.attributes import read, to_attribute, write
+from qpipe_dialect.attributes import read
 from qpipe_dialect.errors import Error
 from qpipe_dialect.packing import pack
 from qpipe_dialect.store import WeightStore
 from qpipe_dialect.tensors import tensor_type
-from qpipe_passes.graph import is_constant, kind, name_of, node_name, onnx_attribute, order_of, producer
+from qpipe_passes import onnx_ops
+from qpipe_passes.graph import is_constant, name_of, node_name, producer
 from qpipe_passes.numerics.hessians import Hessian, Reading
 from qpipe_passes.numerics.statistics import Statistics
 from qpipe_passes.onnx_ops import view
@@ -73,15 +75,15 @@ class Given:
 class Program:
     """A pass never erases an op: it sends the users elsewhere, and `sweep` removes what is left unused."""
 
-    module: Any  # a builtin.module
+    module: ir.OpView | ir.Operation  # a builtin.module
     store: WeightStore
     notices: list[str] = field(default_factory=list)
     given: Given = field(default_factory=Given)
 
     @property
-    def main(self) -> Any:
+    def main(self) -> ir.OpView:
         for op in self.module.regions[0].blocks[0]:
-            if kind(op) == "func.func" and read(op, "sym_name") == "main":
+            if isinstance(op, func.FuncOp) and op.name.value == "main":
                 return op
         raise Error("the module has no function @main")
 
@@ -90,7 +92,7 @@ class Program:
         return self.main.regions[0].blocks[0]
 
     @property
-    def terminator(self) -> Any:
+    def terminator(self) -> ir.OpView:
         return self.body.operations[-1]
 
     def ops(self) -> list[ir.OpView]:
@@ -120,10 +122,10 @@ class Program:
     def array(self, value: ir.Value) -> np.ndarray:
         """The array of a value that is known to be constant."""
         op = producer(value)
-        if kind(op) == "Constant":
-            return np.asarray(onnx_attribute(op, "value"))
-        if kind(op) == "Transpose":
-            return self.array(op.operands[0]).transpose(order_of(op))
+        if isinstance(op, onnx_ops.Constant):
+            return np.asarray(op.value)
+        if isinstance(op, onnx_ops.Transpose):
+            return self.array(op.input).transpose(op.order)
         return reference.evaluate(op, self.array, self.store)[0]
 
     def scalar(self, value: ir.Value | None) -> float | None:
@@ -134,9 +136,7 @@ class Program:
     def weight(self, name: str, array: np.ndarray, bits: int = 8) -> ir.Value:
         """Adds an array to the store, packed if it has fewer than 8 bits, and an op that reads it."""
         key = self.store.add(name, pack(array, bits) if bits < 8 else array)
-        op = ops.Weight(to_attribute(key), tensor_type(array.shape, array.dtype))
-        write(op, "bits", bits if bits < 8 else None)
-        return op.output
+        return ops.Weight(key, tensor_type(array.shape, array.dtype), bits=bits if bits < 8 else None).output
 
     def sweep(self, keep: Iterable[str] = ()) -> None:
         """Removes the ops whose results nothing uses, and the tensors that no op reads."""
@@ -145,5 +145,5 @@ class Program:
             if len(op.results) and not any(True for result in op.results for _ in result.uses):
                 op.erase()
             elif isinstance(op, ops.Weight):
-                keys.add(read(op, "key"))
+                keys.add(op.key)
         self.store = self.store.subset(key for key in self.store if key in keys)

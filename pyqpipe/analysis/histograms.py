@@ -33,11 +33,11 @@ def _histogram(
 def _inputs(
     exact: Program, compressed: Program, sites: Sequence[Site], batches: Sequence[Batch]
 ) -> dict[str, Statistics]:
-    """What each layer rounds, if it is given the float model's tensors."""
+    """What each layer quantizes, if it is given the float model's tensors."""
     found: dict[str, Statistics] = defaultdict(Statistics)
-    sources = list(dict.fromkeys(name for site in sites if site.rounded for name in site.sources))
+    sources = list(dict.fromkeys(name for site in sites if site.quantized for name in site.sources))
     if batches and sources:
-        equalized = [site.rounded for site in sites if site.rounded and site.rounded not in sources]
+        equalized = [site.quantized for site in sites if site.quantized and site.quantized not in sources]
         float_model = Simulation(exact, sources)
         layers = Simulation(compressed, equalized, given=sources) if equalized else None
         for batch in batches:
@@ -64,10 +64,10 @@ def histograms(
     inputs = _inputs(exact, compressed, sites, batches)
     for site in sites:
         role = "equalized input" if site.is_equalized else "input"
-        if site.rounded and (coding := site.quantization):
+        if site.quantized and (coding := site.quantization):
             low, high = ((end - coding.zero_point) * coding.scale for end in coding.limits)
-            yield from _histogram(site, site.rounded, role, inputs[site.rounded], (low, high), coding.scale / 2)
-        elif site.rounded:
-            yield from _histogram(site, site.rounded, role, inputs[site.rounded], None)
+            yield from _histogram(site, site.quantized, role, inputs[site.quantized], (low, high), coding.scale / 2)
+        elif site.quantized:
+            yield from _histogram(site, site.quantized, role, inputs[site.quantized], None)
         if site.weight_noise:
             yield from _weight(exact, compressed, site)

@@ -14,7 +14,7 @@ from qpipe_passes.graph import SKIP, kind, node_name
 from qpipe_passes.program import Program
 from qpipe_passes.weights.describe import encoding_of
 from qpipe_passes.weights.encoding import NOISE
-from qpipe_passes.weights.uses import float_weights, readers, stored_parts
+from qpipe_passes.weights.uses import FloatWeight, float_weights, readers, stored_parts
 
 _ZERO = 1e-12
 
@@ -62,14 +62,14 @@ class Inspection:
         return "\n".join([*lines, str(self.regions)] if self.regions.regions else lines)
 
 
-def _describe(program: Program, op: Any) -> WeightInfo:
+def _describe(program: Program, op: FloatWeight) -> WeightInfo:
     values = program.array(op.output)
     return WeightInfo(
         node_name(op),
         values.shape,
         tuple(sorted({(kind(user), node_name(user)) for user in readers(op.output)})),
         encoding_of(op.output),
-        sum(program.store[read(part, "key")].nbytes for part in stored_parts(op)),
+        sum(program.store[part.key].nbytes for part in stored_parts(op)),
         int(np.count_nonzero(np.abs(values) <= _ZERO)) / values.size,
         len(np.unique(values)),
         math.sqrt(read(op, NOISE, 0.0)),

@@ -12,17 +12,22 @@ from typing import Any
 from torch_mlir import ir
 
 from pyqpipe.loading import Source, load
+from qpipe_dialect.base import Op
 from qpipe_dialect.context import ir_context
+from qpipe_dialect.ops import Dequantize, DynamicDequantize, DynamicQuantize, Quantize
 from qpipe_dialect.tensors import dtype_of, is_tensor
-from qpipe_passes import pipeline
+from qpipe_passes import onnx_ops, pipeline
 from qpipe_passes.graph import is_constant, kind, name_of, node_name
-from qpipe_passes.op_table import DEQUANTIZES, QUANTIZES, moved_operands
+from qpipe_passes.op_table import moved_operands
 from qpipe_passes.program import Program
+
+_Quantize = Quantize | DynamicQuantize | onnx_ops.QuantizeLinear
+_Dequantize = Dequantize | DynamicDequantize | onnx_ops.DequantizeLinear
 
 
 @dataclass(frozen=True)
 class FloatRegion:
-    tensor: str  # what its quantize rounds
+    tensor: str  # the input of its quantize
     node: str  # the first op that keeps it in float
     op_type: str
 
@@ -51,16 +56,16 @@ class RegionReport:
         )
 
 
-def _regions(ops: list[Any]) -> Iterator[tuple[Any, int]]:
+def _regions(ops: list[ir.OpView]) -> Iterator[tuple[ir.OpView, int]]:
     """Each quantize that has a region, and the members as a set of bits, by their position in `ops`."""
     members: dict[ir.Value, int] = {}  # only of the values that owe nothing to an input but through a dequantize
     for position, op in enumerate(ops):
-        if kind(op) in QUANTIZES:
+        if isinstance(op, _Quantize):
             if members.get(op.operands[0]):
                 yield op, members[op.operands[0]]
             continue
         operands = [value for value in op.operands if is_tensor(value)]
-        if kind(op) in DEQUANTIZES or (len(op.results) and is_constant(op.results[0])):
+        if isinstance(op, _Dequantize) or (len(op.results) and is_constant(op.results[0])):
             members.update(dict.fromkeys(op.results, 0))
         elif not len(op.regions) and all(value in members for value in operands):
             region = 1 << position
@@ -69,7 +74,7 @@ def _regions(ops: list[Any]) -> Iterator[tuple[Any, int]]:
             members.update(dict.fromkeys(op.results, region))
 
 
-def _op_counts(ops: list[Any], regions: list[tuple[Any, int]]) -> dict[str, int]:
+def _op_counts(ops: list[ir.OpView], regions: list[tuple[ir.OpView, int]]) -> dict[str, int]:
     of_type: defaultdict[str, int] = defaultdict(int)
     for position, op in enumerate(ops):
         of_type[kind(op)] |= 1 << position
@@ -91,9 +96,9 @@ def _float_nodes(fused: Program) -> set[str]:
     """The nodes that still compute on floats."""
     names = set()
     for op in fused.ops():
-        if kind(op) in (*QUANTIZES, *DEQUANTIZES, "Transpose"):  # fusion adds transposes under other nodes' names
+        if isinstance(op, _Quantize | _Dequantize | onnx_ops.Transpose):  # fusion adds transposes under others' names
             continue
-        read = list(op.operands)[: 1 if kind(op).startswith("qpipe.") else None]
+        read = list(op.operands)[: 1 if isinstance(op, Op) else None]
         if any(is_tensor(value) and not is_constant(value) and dtype_of(value).kind == "f" for value in read):
             names.add(node_name(op))
     return names

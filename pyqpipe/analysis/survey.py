@@ -50,7 +50,7 @@ def survey(
         growth = growth or {site.result: _share(errors.own[site.result].snr) / (local[site] or 1) for site in found}
         by_name = {site.node.name: site for site in found}
         for key, group in members.items():
-            # A product of two computed tensors is a layer only while they are rounded.
+            # A product of two computed tensors is a layer only while they are quantized.
             known: list[Site] = [by_name[node.name] for node in group if node.name in by_name]
             stored = max((site.bytes for site in known), default=0)
             work = sum(by_name.get(node.name, in_float[node]).time for node in group)

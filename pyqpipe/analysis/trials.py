@@ -1,7 +1,5 @@
 """Builds the models that a search tries, without doing the same work twice."""
 
-from typing import Any
-
 from torch_mlir import ir
 
 from pyqpipe.calibration.statistics import Calibration, gather_statistics
@@ -12,13 +10,12 @@ from pyqpipe.model import Model
 from pyqpipe.recipe import Recipe
 from pyqpipe.samples import Samples
 from qpipe_dialect import ops
-from qpipe_dialect.attributes import read, to_attribute
 from qpipe_dialect.context import ir_context
 from qpipe_passes.encodings.base import WeightOptions
 from qpipe_passes.graph import before, name_of, replace
 from qpipe_passes.program import Program
 from qpipe_passes.weights.plan import options_for
-from qpipe_passes.weights.uses import float_weights, weight_uses
+from qpipe_passes.weights.uses import FloatWeight, float_weights, weight_uses
 
 
 def _copied(value: ir.Value, source: Program, program: Program) -> ir.Value:
@@ -27,12 +24,12 @@ def _copied(value: ir.Value, source: Program, program: Program) -> ir.Value:
     op = value.owner.clone()
     for position, operand in enumerate(operands):
         op.operands[position] = operand
-    if key := read(op, "key"):
-        op.attributes["key"] = to_attribute(program.store.add(key, source.store[key]))
+    if isinstance(op, ops.Weight):
+        op.key = program.store.add(op.key, source.store[op.key])
     return op.result
 
 
-def _slow_weights(program: Program, recipe: Recipe) -> dict[Any, tuple[str | None, WeightOptions]]:
+def _slow_weights(program: Program, recipe: Recipe) -> dict[FloatWeight, tuple[str | None, WeightOptions]]:
     """Those that take long to compress, and whose result depends on nothing but their own options."""
     found = {}
     for op in float_weights(program):

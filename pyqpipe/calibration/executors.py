@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from pyqpipe.calibration.probe import Probe
 from pyqpipe.samples import Batch
@@ -19,6 +19,7 @@ SHARD_SAMPLES = 16
 MAX_PENDING, MAX_PENDING_BYTES = 256, 1 << 30  # `Executor.map` would read all the weights or samples at once
 
 T = TypeVar("T")
+Task = TypeVar("Task")
 
 
 def check_executor(executor: object) -> None:
@@ -35,7 +36,9 @@ def _size(task: object) -> int:
     return len(pickle.dumps(task, 5, buffer_callback=buffers.append)) + sum(memoryview(each).nbytes for each in buffers)
 
 
-def in_order(executor: Executor, function: Callable[[Any], T], tasks: Iterable[Any], *, extra: int = 0) -> Iterator[T]:
+def in_order(
+    executor: Executor, function: Callable[[Task], T], tasks: Iterable[Task], *, extra: int = 0
+) -> Iterator[T]:
     """Like `map`. `extra` is the bytes that `function` itself adds to each task."""
     pending: deque[tuple[Future[T], int]] = deque()
     try:

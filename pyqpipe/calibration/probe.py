@@ -20,7 +20,7 @@ from qpipe_dialect.attributes import write
 from qpipe_dialect.context import ir_context
 from qpipe_dialect.errors import Error, suggest
 from qpipe_dialect.tensors import dtype_of, shape_of
-from qpipe_passes import graph, pipeline
+from qpipe_passes import graph, onnx_ops, pipeline
 from qpipe_passes.program import Program
 
 
@@ -53,8 +53,8 @@ def _drop_last_transposes(program: Program, names: Sequence[str]) -> dict[str, t
     """Returns the order of each. NumPy transposes without a copy, and every convolution's result would need one."""
     outputs, orders = dict(zip(names, program.terminator.operands, strict=True)), {}
     for name, value in outputs.items():
-        if graph.kind(op := graph.producer(value)) == "Transpose" and not graph.is_constant(value):
-            outputs[name], orders[name] = op.operands[0], graph.order_of(op)
+        if isinstance(op := graph.producer(value), onnx_ops.Transpose) and not graph.is_constant(value):
+            outputs[name], orders[name] = op.input, op.order
     _return(program, outputs)
     return orders
 
@@ -73,7 +73,7 @@ class Probe:
         self._session = start(self._compiled) if self._compiled else None
         self.size = self._compiled.size if self._compiled else 0
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """An executor's worker gets the compiled file, and runs it on one thread."""
         return vars(self) | {"_session": None, "_compiled": self._compiled and self._compiled.path.read_bytes()}
 

@@ -1,7 +1,7 @@
-"""`recalibrate`: measures a quantized model with its roundings on, so that each range holds the error from upstream."""
+"""`recalibrate`: measures a model with its fake quantization on, so that each range holds the error from upstream."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -20,9 +20,10 @@ from qpipe_dialect.context import ir_context
 from qpipe_dialect.errors import Error
 from qpipe_dialect.records import Quantization
 from qpipe_dialect.tensors import shape_of
-from qpipe_passes.graph import codes_of, is_constant, kind, name_of, node_name, producer
+from qpipe_passes import onnx_ops
+from qpipe_passes.graph import codes_of, defining_op, is_constant, name_of, node_name, producer
 from qpipe_passes.numerics.affine import Codes, activation_parameters
-from qpipe_passes.op_table import CONTRACTIONS, moved_operands
+from qpipe_passes.op_table import moved_operands
 from qpipe_passes.patterns import Chain, channel_axis, find_contractions
 from qpipe_passes.plan.records import GROUPS, RANGES, Groups
 from qpipe_passes.program import Program
@@ -33,8 +34,8 @@ class _Extremes:
     """Of each position along `axis`, or of the whole tensor."""
 
     axis: int | None
-    low: Any = np.inf
-    high: Any = -np.inf
+    low: np.ndarray = field(default_factory=lambda: np.array(np.inf, np.float32))
+    high: np.ndarray = field(default_factory=lambda: np.array(-np.inf, np.float32))
 
     def add(self, tensor: np.ndarray) -> None:
         others = tuple(axis for axis in range(tensor.ndim) if axis != self.axis)
@@ -43,27 +44,29 @@ class _Extremes:
 
 
 def _quantized_chains(program: Program) -> list[Chain]:
-    fused: dict[Any, Chain] = {each.op: each for each in find_contractions(program)}
+    fused: dict[ir.OpView, Chain] = {each.op: each for each in find_contractions(program)}
     chains = []
     for op in program.ops():
-        if kind(op) in CONTRACTIONS and isinstance(producer(op.operands[0]), ops.Dequantize | ops.DynamicDequantize):
+        if isinstance(op, onnx_ops.Contraction) and isinstance(
+            producer(op.input), ops.Dequantize | ops.DynamicDequantize
+        ):
             chains.append(fused.get(op) or Chain(op, ()))
     return chains
 
 
 def _model_input(chain: Chain) -> ir.Value | None:
     """The model's input, if the chain reads it directly, or through factors such as those of equalization."""
-    quantize = producer(producer(chain.input).operands[0])
+    quantize = producer(defining_op(chain.input).operands[0])
     if not isinstance(quantize, ops.Quantize | ops.DynamicQuantize):
         return None
     source, scaling = quantize.input, producer(quantize.input)
-    if kind(scaling) == "Mul" and is_constant(scaling.operands[1]):
-        source = scaling.operands[0]
+    if isinstance(scaling, onnx_ops.Mul) and is_constant(scaling.right):
+        source = scaling.left
     return source if producer(source) is None else None
 
 
-def _first_roundings(program: Program) -> dict[Quantization, list[str]]:
-    """The tensors that each of the plan's parameters round, less those that they have rounded already."""
+def _first_quantized(program: Program) -> dict[Quantization, list[str]]:
+    """The tensors that each of the plan's parameters quantize, less those that they have quantized already."""
     planned, found = set(Groups(program).values()), defaultdict(list)
     on_grid: dict[ir.Value, Quantization | None] = {}
     for op in program.ops():
@@ -72,17 +75,17 @@ def _first_roundings(program: Program) -> dict[Quantization, list[str]]:
             on_grid[op.output] = codes_of(op.output)[1]
         elif len(grids) == 1:
             on_grid.update(dict.fromkeys(op.results, grids.pop()))
-        elif isinstance(op, ops.Quantize) and (quantization := read(op, "quantization")) in planned:
+        elif isinstance(op, ops.Quantize) and (quantization := op.quantization) in planned:
             name = name_of(op.input)
             if name and on_grid.get(op.input) != quantization:
                 found[quantization].append(name)
     return found
 
 
-def _refresh(program: Program, roundings: dict[Quantization, list[str]], seen: dict[str, _Extremes]) -> None:
-    """Roundings that shared their parameters go on sharing them."""
+def _refresh(program: Program, quantized: dict[Quantization, list[str]], seen: dict[str, _Extremes]) -> None:
+    """Tensors that shared their parameters go on sharing them."""
     new = {}
-    for old, names in roundings.items():
+    for old, names in quantized.items():
         symmetric = Codes(8, old.dtype == "int8", symmetric=True)
         codes = Codes(8, symmetric.signed, old.zero_point == (symmetric.low + symmetric.high) // 2)
         low, high = min(seen[name].low.min() for name in names), max(seen[name].high.max() for name in names)
@@ -90,21 +93,21 @@ def _refresh(program: Program, roundings: dict[Quantization, list[str]], seen: d
     kept = 0
     for op in program.ops():
         if isinstance(op, ops.Quantize | ops.Dequantize):
-            old = read(op, "quantization")
-            write(op, "quantization", new.get(old, old))
+            old = op.quantization
+            op.quantization = new.get(old, old)
             kept += isinstance(op, ops.Quantize) and old not in new
     write(program.main, GROUPS, {name: new.get(old, old) for name, old in Groups(program).items()} or None)
     if kept:
         program.notices.append(
-            f"{kept} roundings keep their scales: they came with the model, and their ranges may stand for activations"
+            f"{kept} tensors keep their scales: they came with the model, and their ranges may stand for activations"
         )
 
 
 def recalibrate(model: Source, samples: object, *, refresh: bool = False) -> Model:
     """Records the range of each output channel of each quantized contraction, for `channel_ranges` to read.
 
-    A range is that at the end of the contraction's kernel, after its activation and before its rounding. The model
-    computes the same as before, unless `refresh` sets each static scale from the extremes of what it rounds.
+    A range is that at the end of the contraction's kernel, after its activation and before it is quantized. The model
+    computes the same as before, unless `refresh` sets each static scale from the extremes of what it quantizes.
     """
     model = load(model)
     batches = read_samples(samples, model.signature.inputs)
@@ -112,9 +115,9 @@ def recalibrate(model: Source, samples: object, *, refresh: bool = False) -> Mod
         program = model.program.copy()
         if not (chains := _quantized_chains(program)):
             raise Error("The model has no quantized activations to recalibrate. Compress it first, with w8a8 say.")
-        roundings = _first_roundings(program) if refresh else {}
+        quantized = _first_quantized(program) if refresh else {}
         inputs = {chain: name_of(value) for chain in chains if (value := _model_input(chain)) is not None}
-        seen = {str(name): _Extremes(None) for names in (*roundings.values(), inputs.values()) for name in names}
+        seen = {str(name): _Extremes(None) for names in (*quantized.values(), inputs.values()) for name in names}
         for chain in chains:
             axis, shape = channel_axis(chain.op), shape_of(chain.op.result)
             seen[str(name_of(chain.last.result))] = _Extremes(axis if shape and shape[axis] else None)
@@ -129,7 +132,7 @@ def recalibrate(model: Source, samples: object, *, refresh: bool = False) -> Mod
     with ir_context():
         for chain in chains:
             result = seen[tensor_name := str(name_of(chain.last.result))]
-            record: dict[str, Any] = {
+            record: dict[str, object] = {
                 "tensor": tensor_name,
                 "low": list(np.ravel(result.low)),
                 "high": list(np.ravel(result.high)),
@@ -142,7 +145,7 @@ def recalibrate(model: Source, samples: object, *, refresh: bool = False) -> Mod
                 }
             write(chain.op, RANGES, record)
         if refresh:
-            _refresh(program, roundings, seen)
+            _refresh(program, quantized, seen)
     program.notices.extend(batches.notices)
     return Model(program, model.sources)
 

@@ -63,7 +63,7 @@ def compress(
     calibration: CalibrationPath = None,
     shape: Shapes = None,
     exact: Annotated[
-        bool, typer.Option("--exact", help="Adds no roundings to an ONNX file for its runtimes' sake.")
+        bool, typer.Option("--exact", help="Adds no quantization to an ONNX file for its runtimes' sake.")
     ] = False,
     plan_only: Annotated[
         bool, typer.Option("--plan-only", help="Writes the plan into the IR, and stops there.")

@@ -13,7 +13,7 @@ from pyqpipe.samples import Samples
 from qpipe_dialect.context import ir_context
 from qpipe_dialect.errors import Error
 from qpipe_passes.encodings.base import WeightOptions
-from qpipe_passes.graph import kind, node_name
+from qpipe_passes.graph import node_name
 from qpipe_passes.plan.nodes import computing_ops, plannable_nodes
 from qpipe_passes.plan.options import Node
 from qpipe_passes.program import Given, Program
@@ -32,7 +32,7 @@ class Needs:
     def of(recipe: Recipe, program: Program) -> "Needs":
         """Refuses a recipe that does not fit the model."""
         nodes = plannable_nodes(program)
-        recipe.check(nodes, [Node(node_name(op), kind(op)) for op in computing_ops(program)])
+        recipe.check(nodes, [Node(node_name(op), op.op_type) for op in computing_ops(program)])
         weights = (recipe.weights_for(node) for node in nodes if node.weight)
         activations = {recipe.activations_for(node) for node in nodes}
         return Needs(

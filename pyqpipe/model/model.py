@@ -44,8 +44,8 @@ class Model:
     def save(self, path: StrPath, *, exact: bool = False) -> tuple[str, ...]:
         """Writes `.mlir`, with a `.safetensors` file beside it, or `.onnx`. Returns notices.
 
-        ONNX Runtime runs a convolution in integers only if its bias is int32 and its result is rounded, so the ONNX
-        file adds those roundings. With `exact`, it has only the model's own, and is the file that `validate` simulates.
+        ONNX Runtime runs a convolution in integers only if its bias is int32 and its result is quantized, so the
+        ONNX file quantizes those too. With `exact`, it adds nothing, and is the file that `validate` simulates.
         """
         path = Path(path)
         with ir_context():

@@ -3,18 +3,21 @@
 import math
 import textwrap
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any
+
+from torch_mlir import ir
 
 from pyqpipe.model import header
 from qpipe_dialect import ops
 from qpipe_dialect.attributes import read
 from qpipe_dialect.tensors import dtype_of, shape_of
-from qpipe_passes import pipeline
-from qpipe_passes.graph import SKIP, kind, node_name, onnx_attribute
-from qpipe_passes.op_table import CONTRACTIONS
+from qpipe_passes import onnx_ops, pipeline
+from qpipe_passes.graph import SKIP, node_name
 from qpipe_passes.program import Program
 from qpipe_passes.weights.float16 import FLOAT32
+from qpipe_passes.weights.uses import FloatWeight
 
 SKIP_HEADS = {"weight": "Not compressed", "node": "Not in integers", "float32": "Not in float16"}
 
@@ -56,30 +59,30 @@ class Summary:
             names[skip.kind, skip.reason].append(skip.name)
         for (what, reason), group in names.items():
             lines.append(f"{SKIP_HEADS[what]}, because {reason}:")
-            indents: Any = {"initial_indent": "  ", "subsequent_indent": "  "}
-            lines += textwrap.wrap(", ".join(group), 110, break_long_words=False, break_on_hyphens=False, **indents)
+            wrapped = textwrap.wrap(", ".join(group), 108, break_long_words=False, break_on_hyphens=False)
+            lines += [f"  {line}" for line in wrapped]
         return "\n".join([*lines, *(f"Notice: {notice}" for notice in self.notices)])
 
 
-def _count(sizes: Any) -> int:
+def _count(sizes: Iterable[int | None]) -> int:
     return math.prod(1 if size is None else size for size in sizes)
 
 
-def multiplies(op: Any) -> int:
+def multiplies(op: ir.OpView) -> int:
     if isinstance(op, ops.Attention):
-        keys = shape_of(op.key)[1 if read(op, "tokens_first")[1] else 2]
+        keys = shape_of(op.key)[1 if op.tokens_first[1] else 2]
         return (_count(shape_of(op.query)) + _count(shape_of(op.output))) * _count([keys])
-    if kind(op) not in (*CONTRACTIONS, "qpipe.matmul", "qpipe.batch_matmul", "qpipe.conv"):
+    if not isinstance(op, onnx_ops.Contraction | ops.MatMul | ops.BatchMatMul | ops.Conv):
         return 0
     source, weight, result = (shape_of(value) for value in (op.operands[0], op.operands[1], op.result))
-    if kind(op) in ("Conv", "qpipe.conv", "ConvTranspose"):
-        return _count(source if kind(op) == "ConvTranspose" else result) * _count(weight[1:])
-    return _count(result) * _count([source[0 if onnx_attribute(op, "transA") else -1]])
+    if isinstance(op, onnx_ops.Convolution | ops.Conv):
+        return _count(source if isinstance(op, onnx_ops.ConvTranspose) else result) * _count(weight[1:])
+    return _count(result) * _count([source[0 if isinstance(op, onnx_ops.Gemm) and op.trans_a else -1]])
 
 
 def summarize(program: Program) -> Summary:
     skips = tuple(
-        Skip("weight" if isinstance(op, (ops.Weight, *ops.CONSTEXPR)) else "node", node_name(op), reason)
+        Skip("weight" if isinstance(op, FloatWeight) else "node", node_name(op), reason)
         for op in program.all_ops()
         if (reason := read(op, SKIP))
     )

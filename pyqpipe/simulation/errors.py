@@ -43,12 +43,12 @@ def layer_errors(
     with count_up("Measuring each layer", len(batches) * len(sites)) as advance:
         for batch in batches:
             tensors = float_model.tensors(batch)
-            rounded, expected = layers.tensors(batch, tensors), float_model.answer(batch) if follow else {}
+            computed, expected = layers.tensors(batch, tensors), float_model.answer(batch) if follow else {}
             for name in results:
-                errors.local[name].add(batch.unpadded(rounded[name]), batch.unpadded(tensors[name]))
+                errors.local[name].add(batch.unpadded(computed[name]), batch.unpadded(tensors[name]))
                 if follow:
                     matters = errors.local[name].snr < EXACT
-                    actual = float_model.answer(batch, {name: rounded[name] - tensors[name]}) if matters else expected
+                    actual = float_model.answer(batch, {name: computed[name] - tensors[name]}) if matters else expected
                     errors.own[name].add(actual, expected)
                 advance()
     return errors

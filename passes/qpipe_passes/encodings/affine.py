@@ -7,7 +7,6 @@ from types import MappingProxyType
 import numpy as np
 from torch_mlir import ir
 
-from qpipe_dialect.attributes import read, to_attribute
 from qpipe_dialect.blocks import block_counts
 from qpipe_dialect.packing import packed_size
 from qpipe_dialect.rules import need
@@ -71,10 +70,10 @@ class Affine(Encoding):
         if encoded.zero_point.any():
             zero_point = parts.tensor("zero_point", encoded.zero_point, plan.bits)
             mask = codes.owner.mask if isinstance(codes.owner, SparseToDense) else None
-        return AffineDequantize(codes, scale, zero_point, to_attribute(plan.block), parts.type, mask=mask).output
+        return AffineDequantize(codes, scale, zero_point, plan.block, parts.type, mask=mask).output
 
     def describe(self, value: ir.Value, inner: Callable[[ir.Value], str]) -> str | None:
         if not isinstance(op := value.owner, AffineDequantize) or dtype_of(op.codes).kind == "f":
             return None
         zero_points = "" if op.zero_point is None else " with zero points"
-        return f"{inner(op.codes)}{zero_points} {extent(read(op, 'block'), static_shape(value))}"
+        return f"{inner(op.codes)}{zero_points} {extent(op.block, static_shape(value))}"

@@ -8,7 +8,6 @@ from types import MappingProxyType
 import numpy as np
 from torch_mlir import ir
 
-from qpipe_dialect.attributes import read, to_attribute
 from qpipe_dialect.blocks import block_counts, reduce_blocks
 from qpipe_dialect.packing import packed_size
 from qpipe_dialect.rules import need
@@ -33,7 +32,7 @@ def _table(parts: Parts, plan: WeightPlan, tables: Tables) -> ir.Value:
     if tables.scales is None:
         return table
     scales = parts.tensor("table_scale", tables.scales.reshape(*groups, 1, 1))
-    block = to_attribute([*(int(count > 1) for count in groups), 0, 0])
+    block = (*(int(count > 1) for count in groups), 0, 0)
     return AffineDequantize(table, scales, None, block, tensor_type(entries.shape, np.float32)).output
 
 
@@ -123,20 +122,20 @@ class Palettes(Encoding):
     def decoding_ops(self, parts: Parts, plan: WeightPlan, encoded: Encoded) -> ir.Value:
         assert encoded.tables is not None
         indices, table = parts.values("indices", encoded, plan.bits), _table(parts, plan, encoded.tables)
-        values = LutToDense(indices, table, to_attribute(plan.block), to_attribute(plan.output_axis), parts.type).output
+        values = LutToDense(indices, table, plan.block, plan.output_axis, parts.type).output
         if encoded.scale is None:
             return values
         scale = parts.tensor("scale", encoded.scale)
-        return AffineDequantize(values, scale, None, to_attribute(_channel_block(plan)), parts.type).output
+        return AffineDequantize(values, scale, None, _channel_block(plan), parts.type).output
 
     def describe(self, value: ir.Value, inner: Callable[[ir.Value], str]) -> str | None:
         match op := value.owner:
             case AffineDequantize() if dtype_of(op.codes).kind == "f":
-                return f"{inner(op.codes)}, scaled {extent(read(op, 'block'), static_shape(value))}"
+                return f"{inner(op.codes)}, scaled {extent(op.block, static_shape(value))}"
             case LutToDense():
                 sparse = "sparse " * isinstance(op.indices.owner, SparseToDense)
                 entries = inner(op.table.owner.codes if isinstance(op.table.owner, AffineDequantize) else op.table)
                 vectors = f" x {op.vector_length}" * (op.vector_length > 1)
-                shared = extent(read(op, "block"), static_shape(value))
+                shared = extent(op.block, static_shape(value))
                 return f"{sparse}{op.bits}-bit table of {entries}{vectors} {shared}"
         return None

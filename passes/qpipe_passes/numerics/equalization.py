@@ -1,4 +1,4 @@
-"""Estimates the rounding noise of a layer, and finds the channel factors that lower it.
+"""Estimates the quantization noise of a layer, and finds the channel factors that lower it.
 
 This is SmoothQuant's idea: an input channel is divided by a factor, and its weights are multiplied by it. Only outliers
 get a factor here. Stretching the other channels would leave them no room for inputs unlike the samples.
@@ -26,7 +26,7 @@ class Weights:
         self.powers = np.einsum("goit,goit->gi", weight, weight).reshape(-1).astype(np.float64)
 
     def noise(self, factors: np.ndarray, variance: np.ndarray) -> float:
-        """From rounding the weight, in the sum of all outputs."""
+        """From quantizing the weight, in the sum of all outputs."""
         groups = len(self.peaks)
         steps = (self.peaks * factors.reshape(groups, 1, -1)).max(2).astype(np.float64) / self.steps
         return float((steps**2).sum(1) @ (variance / factors**2).reshape(groups, -1).sum(1)) * self.taps / 12

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import repeat
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from qpipe_dialect.errors import Error
 from qpipe_passes.numerics import clustering
@@ -13,7 +13,9 @@ from qpipe_passes.numerics.affine import Codes, quantize_weight
 
 TABLE_BITS = (1, 2, 3, 4, 6, 8)
 
-TableFunction = Callable[[np.ndarray], Any]  # from a group's values to its table and their indices
+TableFunction = Callable[
+    [np.ndarray], tuple[ArrayLike, ArrayLike]
+]  # from a group's values to its table and their indices
 
 
 @dataclass(frozen=True)
@@ -116,11 +118,11 @@ def nearest_indices(weight: np.ndarray, grouping: Grouping, tables: Tables, *, p
     return grouping.join([_assign(points, table[:used], pruned=pruned) for points, table, used in groups], weight.shape)
 
 
-def _checked(result: Any, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _checked(result: tuple[ArrayLike, ArrayLike], points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     try:
-        table, indices = result
-        table = np.asarray(table, np.float32).reshape(-1, points.shape[1])
-        indices = np.asarray(indices).reshape(len(points))
+        entries, places = result
+        table = np.asarray(entries, np.float32).reshape(-1, points.shape[1])
+        indices = np.asarray(places).reshape(len(points))
     except (TypeError, ValueError):
         raise Error(f"the function must return a table and {len(points)} indices.") from None
     if not 0 < len(table) <= 256 or not np.isfinite(table).all():

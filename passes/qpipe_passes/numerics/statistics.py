@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -10,6 +9,8 @@ from qpipe_passes.numerics.channels import Channels
 
 BINS = 1 << 16
 _CHUNK = 1 << 15  # values counted at once, so that their bin numbers stay in the cache
+
+_State = tuple[float, float, Channels | None, np.ndarray, np.ndarray]
 
 
 @dataclass
@@ -24,12 +25,12 @@ class Statistics:
     counts: np.ndarray = field(default_factory=lambda: np.zeros(BINS, np.int64))
     channels: Channels | None = None  # of a contraction's input
 
-    def __getstate__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> _State:
         """Only the bins in use travel to and from an executor's workers."""
         used = np.flatnonzero(self.counts != 0)
         return self.low, self.high, self.channels, used, self.counts[used]
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
+    def __setstate__(self, state: _State) -> None:
         self.low, self.high, self.channels, used, counts = state
         self.counts = np.zeros(BINS, np.int64)
         self.counts[used] = counts

@@ -1,12 +1,11 @@
-"""Chooses which activations are rounded, and with which parameters.
+"""Chooses which activations are quantized, and with which parameters.
 
-Only what buys speed is rounded: the input of each contraction that can run in integers, and a result where it is on
+Only what buys speed is quantized: the input of each contraction that can run in integers, and a result where it is on
 its way from one such op to another.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from torch_mlir import ir
 
@@ -14,16 +13,17 @@ from qpipe_dialect import ops
 from qpipe_dialect.attributes import read, write
 from qpipe_dialect.verifiers import MAX_INTEGER_DEPTH
 from qpipe_dialect.weight_ops import integer_form
+from qpipe_passes import onnx_ops
 from qpipe_passes.base import Pass
 from qpipe_passes.dynamic import separable_axes
-from qpipe_passes.graph import SKIP, is_constant, is_output, kind, name_of, producer, users
+from qpipe_passes.graph import SKIP, defining_op, is_constant, is_output, name_of, producer, users
 from qpipe_passes.numerics.statistics import Statistics
-from qpipe_passes.op_table import CONTRACTIONS, moved_operands
+from qpipe_passes.op_table import moved_operands
 from qpipe_passes.patterns import Chain, Contraction, is_product, why_not_batched, why_not_fused
 from qpipe_passes.plan.demand import Candidates, coded_operands, own_result
 from qpipe_passes.plan.nodes import node_of, plannable_nodes
 from qpipe_passes.plan.options import ActivationOptions, Choices
-from qpipe_passes.plan.ranges import is_rounded, statistics_of, why_no_range
+from qpipe_passes.plan.ranges import is_fake_quantized, statistics_of, why_no_range
 from qpipe_passes.plan.records import (
     COVERED_BY,
     DYNAMIC,
@@ -40,27 +40,27 @@ from qpipe_passes.program import Program
 from qpipe_passes.weights.encoding import plan_of
 
 
-def _why_not_rounded(contraction: Contraction, choices: Choices) -> str | None:
-    """Where the recipe itself chose weights that allow no integer sums, the input is rounded all the same."""
+def _why_not_quantized(contraction: Contraction, choices: Choices) -> str | None:
+    """Where the recipe itself chose weights that allow no integer accumulator, the input is quantized all the same."""
     weight = contraction.weight
     if is_constant(contraction.input):
         return "its input is constant"
     if contraction.depth > MAX_INTEGER_DEPTH:
-        return f"its sums of {contraction.depth} products could overflow int32"
+        return f"its accumulator of {contraction.depth} products could overflow int32"
     if integer_form(weight, contraction.output_axis):
         return None
-    plan = plan_of(producer(weight))
+    plan = plan_of(defining_op(weight))
     if plan is None and not isinstance(producer(weight), ops.CONSTEXPR):
         return "its weight is not quantized"
     if plan and plan.is_integer(contraction.output_axis):
         return None
     asked = choices.weights_for(node_of(contraction.op))
-    if asked.encoding.picks_blocks(asked) and any(kind(user) == "Gather" for user in users(weight)):
-        return "its weight is also an embedding table in blocks, and integer sums need one scale for each channel"
+    if asked.encoding.picks_blocks(asked) and any(isinstance(user, onnx_ops.Gather) for user in users(weight)):
+        return "its weight is also an embedding table in blocks, and integer kernels need one scale for each channel"
     return None
 
 
-def _why_no_product(op: Any, options: ActivationOptions) -> str | None:
+def _why_no_product(op: onnx_ops.Contraction, options: ActivationOptions) -> str | None:
     if not options.products:
         return (
             "both operands are computed at run time, as in attention, where float is faster and more exact on CPUs "
@@ -73,14 +73,14 @@ class _Planner:
     def __init__(self, program: Program, statistics: Mapping[str, Statistics]) -> None:
         self.program, self.statistics, self.candidates = program, statistics, Candidates(program)
         self.own: dict[tuple[ir.Value, ActivationOptions], Share] = {}
-        self.rounded: dict[ir.Value, Share] = {}  # the values that are rounded for all their users
-        self.origins: dict[ir.Value, str | None] = {}  # the tensor where each of those was rounded
-        self.marks: list[tuple[Any, str, list[Share]]] = []  # written last, when no more groups are joined
+        self.quantized: dict[ir.Value, Share] = {}  # the values that are quantized for all their users
+        self.origins: dict[ir.Value, str | None] = {}  # the tensor where each of those was quantized
+        self.marks: list[tuple[ir.OpView, str, list[Share]]] = []  # written last, when no more groups are joined
 
     def why_no_range(self, *values: ir.Value) -> str | None:
         return why_no_range(self.statistics, *values)
 
-    def why_not(self, op: Any, options: ActivationOptions, choices: Choices) -> str | None:
+    def why_not(self, op: onnx_ops.Contraction, options: ActivationOptions, choices: Choices) -> str | None:
         chain = self.candidates.multiplying.get(op)
         if options.scales == "none":
             return "the recipe leaves it alone"
@@ -88,38 +88,38 @@ class _Planner:
             return reason
         if chain is None:
             return "it is inside an If or a Loop, where activations stay float"
-        if isinstance(chain, Contraction) and (reason := _why_not_rounded(chain, choices)):
+        if isinstance(chain, Contraction) and (reason := _why_not_quantized(chain, choices)):
             return reason
         return self.why_no_range(*coded_operands(chain)) if options.needs_statistics else None
 
     def share(self, value: ir.Value, options: ActivationOptions) -> Share:
-        """The group that a value is already rounded by, or else one from its own statistics."""
-        if value in self.rounded and self.rounded[value].options == options:
-            return self.rounded[value]
+        """The group that a value is already quantized by, or else one from its own statistics."""
+        if value in self.quantized and self.quantized[value].options == options:
+            return self.quantized[value]
         return self.own.setdefault((value, options), Share([str(name_of(value))], options))
 
-    def round_result(self, op: Any, share: Share) -> None:
-        self.rounded[op.result], self.origins[op.result] = share, name_of(op.result)
+    def quantize_result(self, op: ir.OpView, share: Share) -> None:
+        self.quantized[op.result], self.origins[op.result] = share, name_of(op.result)
         self.marks.append((op, RESULT, [share]))
 
     def end_chain(self, chain: Chain, options: ActivationOptions) -> None:
-        """One rounding at the end stands for those between the ops of one kernel."""
-        self.round_result(chain.last, self.share(chain.last.result, options))
+        """One fake quantization at the end stands for those between the ops of one kernel."""
+        self.quantize_result(chain.last, self.share(chain.last.result, options))
         for op in [chain.op, *(link.op for link in chain.links)][:-1]:
             write(op, COVERED_BY, name_of(chain.last.result))
 
-    def pass_on(self, op: Any) -> None:
-        """An op that only moves rounded values has results that are rounded already."""
+    def pass_on(self, op: ir.OpView) -> None:
+        """An op that only moves quantized values has results that are quantized already."""
         source = op.operands[0]
         if len(op.results) == 1:  # the pair changes nothing, but tells ONNX runtimes to move codes
-            self.round_result(op, self.rounded[source])
+            self.quantize_result(op, self.quantized[source])
         for result in op.results:
-            self.rounded[result], self.origins[result] = self.rounded[source], self.origins[source]
+            self.quantized[result], self.origins[result] = self.quantized[source], self.origins[source]
         write(op, COVERED_BY, self.origins[source])
 
-    def concatenate(self, op: Any, options: ActivationOptions) -> None:
-        """Each operand keeps its own rounding, but all share parameters, so that the Concat only copies codes."""
-        shares = [share for value in op.operands if (share := self.rounded.get(value)) and share.options == options]
+    def concatenate(self, op: ir.OpView, options: ActivationOptions) -> None:
+        """Each operand keeps its own quantize, but all share parameters, so that the Concat only copies codes."""
+        shares = [share for value in op.operands if (share := self.quantized.get(value)) and share.options == options]
         if not shares:
             return
         if len(shares) < len(op.operands):  # the result's range covers constants and inputs too
@@ -127,7 +127,7 @@ class _Planner:
         for other in shares[1:]:
             shares[0].join(other)
         self.marks.append((op, OPERANDS, [shares[0]] * len(op.operands)))
-        self.round_result(op, shares[0])
+        self.quantize_result(op, shares[0])
 
     def place(self, integer: Mapping[Chain, ActivationOptions]) -> None:
         wanted = self.candidates.demand(integer)
@@ -136,21 +136,23 @@ class _Planner:
             results = [result for result in op.results if result in wanted]
             if not results or any(map(is_output, results)):
                 continue
-            if kind(op) != "Concat" and moved_operands(op):
-                if op.operands[0] in self.rounded:
+            if not isinstance(op, onnx_ops.Concat) and moved_operands(op):
+                if op.operands[0] in self.quantized:
                     self.pass_on(op)
             elif self.why_no_range(*results):
                 continue
-            elif kind(op) == "Concat":
+            elif isinstance(op, onnx_ops.Concat):
                 self.concatenate(op, wanted[op.result])
-            elif (chain := ends.get(op)) and (chain in integer or self.rounded.keys() & coded_operands(chain)):
+            elif (chain := ends.get(op)) and (chain in integer or self.quantized.keys() & coded_operands(chain)):
                 self.end_chain(chain, wanted[op.result])
 
         for chain, options in integer.items():
             self.marks.append((chain.op, OPERANDS, [self.share(value, options) for value in coded_operands(chain)]))
             own = own_result(chain)
-            unrounded = kind(chain.op) == "Conv" and own.result not in self.rounded and not is_output(own.result)
-            if unrounded and not self.why_no_range(own.result):
+            in_float = (
+                isinstance(chain.op, onnx_ops.Conv) and own.result not in self.quantized and not is_output(own.result)
+            )
+            if in_float and not self.why_no_range(own.result):
                 self.marks.append((own, SPARE, [self.share(own.result, options)]))
 
     def record(self) -> None:
@@ -182,7 +184,7 @@ class PlanActivations(Pass):
         for op in program.all_ops():
             for attribute in SHARED_RANGE, SMOOTHED_RANGE:  # from here on, the groups say it all
                 write(op, attribute, None)
-            if kind(op) not in CONTRACTIONS or is_rounded(op.operands[0]):
+            if not isinstance(op, onnx_ops.Contraction) or is_fake_quantized(op.input):
                 continue
             options = choices.activations_for(node_of(op))
             write(op, SKIP, reason := planner.why_not(op, options, choices))

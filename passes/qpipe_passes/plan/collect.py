@@ -6,9 +6,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from qpipe_dialect.tensors import is_float32
+from qpipe_passes import onnx_ops
 from qpipe_passes.channel_weights import input_axis
 from qpipe_passes.fuse.attention import match_attention
-from qpipe_passes.graph import is_constant, kind, name_of
+from qpipe_passes.graph import is_constant, name_of
 from qpipe_passes.numerics.channels import Channels
 from qpipe_passes.numerics.statistics import Statistics
 from qpipe_passes.patterns import Contraction
@@ -23,9 +24,9 @@ def _observed(program: Program, candidates: Candidates) -> list[str]:
     multiplying = list(candidates.multiplying.values())
     wanted = candidates.demand(dict.fromkeys(multiplying, ActivationOptions()))
     values = [value for chain in multiplying for value in coded_operands(chain)]
-    values += [own_result(chain).result for chain in multiplying if kind(chain.op) == "Conv"]
+    values += [own_result(chain).result for chain in multiplying if isinstance(chain.op, onnx_ops.Conv)]
     ends = [chain.last for chain in (*multiplying, *candidates.connecting.values())]
-    ends += [op for op in program.ops() if kind(op) == "Concat"]
+    ends += [op for op in program.ops() if isinstance(op, onnx_ops.Concat)]
     values += [op.result for op in ends if op.result in wanted]
     return [name for value in values if is_float32(value) and not is_constant(value) and (name := name_of(value))]
 

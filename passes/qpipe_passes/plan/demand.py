@@ -1,13 +1,13 @@
 """Finds the tensors that are worth having as codes: the inputs of integer ops, and what leads only to them."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from torch_mlir import ir
 
 from qpipe_dialect.tensors import is_float32
-from qpipe_passes.graph import is_constant, kind, only_user, producer
-from qpipe_passes.op_table import CLAMPS, moved_operands
+from qpipe_passes import onnx_ops
+from qpipe_passes.graph import is_constant, only_user, producer
+from qpipe_passes.op_table import moved_operands
 from qpipe_passes.patterns import (
     CHANNEL_STEPS,
     UNARY_STEPS,
@@ -24,22 +24,22 @@ from qpipe_passes.plan.options import ActivationOptions
 from qpipe_passes.program import Program
 
 
-def _is_plain_add(op: Any) -> bool:
-    if kind(op) != "Add" or not is_float32(op.result):
+def _is_plain_add(op: ir.OpView) -> bool:
+    if not isinstance(op, onnx_ops.Add) or not is_float32(op.result):
         return False
     return all(value.type == op.result.type and not is_constant(value) for value in op.operands)
 
 
 def coded_operands(chain: Chain) -> list[ir.Value]:
     """Those that the chain's first op can read as codes."""
-    both = kind(chain.op) == "Add" or is_product(chain.op)
+    both = isinstance(chain.op, onnx_ops.Add) or is_product(chain.op)
     return list(chain.op.operands) if both else [chain.input]
 
 
-def own_result(chain: Chain) -> Any:
-    """The op whose result a runtime without fused epilogues would round."""
+def own_result(chain: Chain) -> ir.OpView:
+    """The op whose result a runtime without fused epilogues would quantize."""
     first = chain.links[0].op if chain.links else None
-    return first if kind(first) in CLAMPS else chain.op
+    return first if isinstance(first, onnx_ops.Clamp) else chain.op
 
 
 class Candidates:
@@ -47,14 +47,14 @@ class Candidates:
 
     def __init__(self, program: Program) -> None:
         self.program = program
-        self.multiplying: dict[Any, Chain] = {each.op: each for each in find_contractions(program)}
-        self.connecting: dict[Any, Chain] = {}  # averages and sums: they gain only between other ops on codes
+        self.multiplying: dict[ir.OpView, Chain] = {each.op: each for each in find_contractions(program)}
+        self.connecting: dict[ir.OpView, Chain] = {}  # averages and sums: they gain only between other ops on codes
         taken = {link.op for chain in self.multiplying.values() for link in chain.links}
         for op in program.ops():
             if is_product(op) and not why_not_batched(op):
                 self.multiplying[op] = Chain(op, follow(program, op, -1, taken, UNARY_STEPS))
             elif op not in taken and (_is_plain_add(op) or average_window(program, op)):
-                axis = feature_axis(op.result) if kind(op) == "Add" else 1
+                axis = feature_axis(op.result) if isinstance(op, onnx_ops.Add) else 1
                 self.connecting[op] = Chain(op, follow(program, op, axis, taken, CHANNEL_STEPS))
 
     def demand(self, integer: Mapping[Chain, ActivationOptions]) -> dict[ir.Value, ActivationOptions]:
@@ -73,7 +73,7 @@ class Candidates:
                     if producer(value) in ends or moved_operands(producer(value))
                 )
                 sources = [value for value in made if value not in wanted and only_user(value) is not None]
-            elif isinstance(chain, Contraction) and kind(chain.op) == "Conv":
+            elif isinstance(chain, Contraction) and isinstance(chain.op, onnx_ops.Conv):
                 # A shortcut that ends in codes anyway travels as codes, at a quarter of the memory traffic.
                 added = (link.extra for link in chain.links if link.step.kind == "add_residual")
                 sources = [extra for extra in added if isinstance(extra, ir.Value)]

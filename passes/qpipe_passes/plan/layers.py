@@ -3,16 +3,16 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from torch_mlir import ir
 
 from qpipe_dialect import ops
 from qpipe_dialect.attributes import read
 from qpipe_dialect.records import RESIDUAL_STEPS
+from qpipe_passes import onnx_ops
 from qpipe_passes.channel_weights import by_channels, input_axis
 from qpipe_passes.encodings.base import WeightPlan
-from qpipe_passes.graph import kind, name_of, producer, users
+from qpipe_passes.graph import defining_op, name_of, producer, users
 from qpipe_passes.numerics.channels import Channels
 from qpipe_passes.numerics.equalization import Layer, Scaling, Weights
 from qpipe_passes.numerics.statistics import Statistics
@@ -21,7 +21,7 @@ from qpipe_passes.patterns import Contraction
 from qpipe_passes.plan.demand import Candidates
 from qpipe_passes.plan.nodes import node_of
 from qpipe_passes.plan.options import ActivationOptions
-from qpipe_passes.plan.ranges import is_rounded, statistics_of, why_no_range
+from qpipe_passes.plan.ranges import is_fake_quantized, statistics_of, why_no_range
 from qpipe_passes.plan.records import SHARED_RANGE
 from qpipe_passes.plan.sharing import codes_for, observe
 from qpipe_passes.program import Program
@@ -42,18 +42,18 @@ class Readers:
         return self.contractions[0].input
 
     @property
-    def ops(self) -> list[Any]:
+    def ops(self) -> list[onnx_ops.Contraction]:
         return [each.op for each in self.contractions]
 
 
 def _integer_plan(contraction: Contraction) -> WeightPlan | None:
-    plan = plan_of(producer(contraction.weight))
+    plan = plan_of(defining_op(contraction.weight))
     return plan if plan and plan.is_integer(contraction.output_axis) else None
 
 
-def _can_scale(op: Any) -> bool:
+def _can_scale(op: onnx_ops.Contraction) -> bool:
     """Whether the op has a weight to itself, whose encoding any values suit."""
-    weight = producer(op.operands[1])
+    weight = producer(op.weight)
     plan = plan_of(weight) if isinstance(weight, ops.Weight) else None
     return plan is not None and plan.encoding.takes_smoothing and len(list(weight.result.uses)) == 1
 
@@ -71,7 +71,7 @@ class Layers:
             self.contractions = [each for each in found if _integer_plan(each) and self._channels(each)]
 
     def _channels(self, contraction: Contraction) -> Channels | None:
-        if is_rounded(contraction.input) or why_no_range(self.statistics, contraction.input):
+        if is_fake_quantized(contraction.input) or why_no_range(self.statistics, contraction.input):
             return None
         channels = self.statistics[str(name_of(contraction.input))].channels
         return channels if channels and channels.count and channels.axis == input_axis(contraction.op) else None
@@ -98,7 +98,7 @@ class Layers:
         maker = producer(readers.input)
         if (chain := self._kernel_ends.get(maker)) is None:
             return not moved_operands(maker)
-        if kind(chain.op) == "Conv" and any(link.step.kind in RESIDUAL_STEPS for link in chain.links):
+        if isinstance(chain.op, onnx_ops.Conv) and any(link.step.kind in RESIDUAL_STEPS for link in chain.links):
             return False  # free on our kernels, but ONNX runtimes would then add the shortcut in float
         return set(users(readers.input)) <= set(readers.ops)
 
@@ -106,7 +106,7 @@ class Layers:
         """The model of the layer's noise, and its static range with no factors."""
         weights = []
         for each in readers.contractions:
-            weight, plan = self.program.array(each.op.operands[1]), _integer_plan(each)
+            weight, plan = self.program.array(each.op.weight), _integer_plan(each)
             weights.append(Weights(by_channels(each.op, weight), plan.bits if plan else 8))
         layer = Layer(readers.channels, weights, codes_for(readers.options))
         return layer, layer.plain(*observe(readers.statistics, readers.options))

@@ -15,7 +15,7 @@ from qpipe_passes.plan.records import SHARED_RANGE, SMOOTHED_RANGE
 from qpipe_passes.program import Program
 
 
-def is_rounded(value: ir.Value) -> bool:
+def is_fake_quantized(value: ir.Value) -> bool:
     return isinstance(producer(value), ops.Dequantize | ops.DynamicDequantize)
 
 

@@ -18,4 +18,4 @@ class RecordMeans(Pass):
         for readers in Layers(program, self.name).readers():
             means = readers.channels.mean
             for op in readers.ops if readers.options.correct_bias else ():
-                write(op, MEANS, {"input": means, "result": mean_result(op, program.array(op.operands[1]), means)})
+                write(op, MEANS, {"input": means, "result": mean_result(op, program.array(op.weight), means)})

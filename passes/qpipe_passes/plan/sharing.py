@@ -1,4 +1,4 @@
-"""Roundings that share their parameters, and the parameters that the statistics give them."""
+"""Fake quantizations that share their parameters, and the parameters that the statistics give them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

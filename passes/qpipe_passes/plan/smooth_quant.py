@@ -5,17 +5,18 @@ The model computes the same in float, and loses less once it is quantized.
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 from torch_mlir import ir
 
+from qpipe_dialect import ops
 from qpipe_dialect.attributes import read, write
 from qpipe_dialect.store import WeightStore
 from qpipe_dialect.tensors import shape_of
+from qpipe_passes import onnx_ops
 from qpipe_passes.base import Pass
 from qpipe_passes.channel_weights import has_outputs_first
-from qpipe_passes.graph import name_of, onnx_attribute, onnx_op, producer, set_name
+from qpipe_passes.graph import name_of, onnx_op, producer, set_name
 from qpipe_passes.numerics.equalization import Scaling
 from qpipe_passes.plan.layers import Layers, Readers
 from qpipe_passes.plan.records import DYNAMIC, MEANS, SMOOTHED_RANGE
@@ -27,12 +28,12 @@ def _scaled(store: WeightStore, key: str, factors: np.ndarray) -> np.ndarray:
     return (weight.reshape(len(factors), -1, weight.shape[1], weight[0, 0].size) * factors).reshape(weight.shape)
 
 
-def _scale_weight(program: Program, op: Any, factors: np.ndarray) -> None:
+def _scale_weight(program: Program, op: onnx_ops.Contraction, factors: np.ndarray) -> None:
     """The store computes the new weight when it is read, so that the model is not held twice."""
-    weight, groups = producer(op.operands[1]), onnx_attribute(op, "group", 1)
+    weight, groups = producer(op.weight), op.group
     lined_up = factors.reshape((groups, 1, -1, 1) if has_outputs_first(op) else (groups, -1, 1, 1))
-    key = read(weight, "key")
-    write(weight, "key", program.store.add(f"{key}.equalized", partial(_scaled, program.store, key, lined_up)))
+    assert isinstance(weight, ops.Weight)
+    weight.key = program.store.add(f"{weight.key}.equalized", partial(_scaled, program.store, weight.key, lined_up))
 
 
 def _smooth(program: Program, readers: Readers, scaling: Scaling, name: str) -> None:
@@ -43,7 +44,7 @@ def _smooth(program: Program, readers: Readers, scaling: Scaling, name: str) -> 
     set_name(scaled, name)
     write(scaled.owner, SMOOTHED_RANGE, np.array([scaling.low, scaling.high], np.float64))
     for op in readers.ops:
-        op.operands[0] = scaled
+        op.input = scaled
         _scale_weight(program, op, scaling.factors)
         if (means := read(op, MEANS)) is not None:
             write(op, MEANS, {**means, "input": means["input"] / scaling.factors})

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from qpipe_dialect.attributes import read, write
 from qpipe_dialect.tensors import static_shape
+from qpipe_dialect.weight_ops import Weight
 from qpipe_passes.base import Pass
 from qpipe_passes.encodings.base import WeightPlan
 from qpipe_passes.encodings.parts import Encoded, Parts
@@ -18,7 +18,7 @@ from qpipe_passes.program import Program
 from qpipe_passes.weights.decompress import decompress
 from qpipe_passes.weights.encode import Job, encode_weight
 from qpipe_passes.weights.encoding import NOISE, plan_of
-from qpipe_passes.weights.uses import float_weights
+from qpipe_passes.weights.uses import FloatWeight, float_weights
 
 _SLAB = 1 << 20
 
@@ -33,9 +33,9 @@ def _noise(decoded: np.ndarray, weight: np.ndarray) -> float:
     return noise / signal if signal else 0.0
 
 
-def substitute(program: Program, op: Any, plan: WeightPlan, encoded: Encoded) -> Any:
+def substitute(program: Program, op: FloatWeight, plan: WeightPlan, encoded: Encoded) -> FloatWeight:
     """Puts the ops that decode `encoded` in a weight's place. Returns the last, which records the error."""
-    parts = Parts(read(op, "key") or node_name(op), static_shape(op.output), program.weight)
+    parts = Parts(op.key if isinstance(op, Weight) else node_name(op), static_shape(op.output), program.weight)
     with before(op):
         decoded = plan.encoding.decoding_ops(parts, plan, encoded)
     noise = _noise(program.array(decoded), program.array(op.output))
@@ -46,9 +46,9 @@ def substitute(program: Program, op: Any, plan: WeightPlan, encoded: Encoded) ->
 
 def compress_planned(
     program: Program,
-    weights: Sequence[Any],
-    inputs: Mapping[Any, tuple[Layout, Hessian]] | None = None,
-) -> list[Any]:
+    weights: Sequence[FloatWeight],
+    inputs: Mapping[FloatWeight, tuple[Layout, Hessian]] | None = None,
+) -> list[FloatWeight]:
     """Compresses those that have a plan, by GPTQ where they have `inputs`. Returns the ops that take their places."""
     plans = {op: plan for op in weights if (plan := plan_of(op))}
     jobs = (Job(program.array(op.output), plan, (inputs or {}).get(op)) for op, plan in plans.items())

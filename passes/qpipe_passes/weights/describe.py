@@ -2,7 +2,6 @@
 
 from torch_mlir import ir
 
-from qpipe_dialect.attributes import read
 from qpipe_dialect.tensors import dtype_of
 from qpipe_dialect.weight_ops import SparseToDense, Weight
 from qpipe_passes.encodings.base import ENCODINGS
@@ -12,7 +11,7 @@ def encoding_of(value: ir.Value) -> str:
     op = value.owner
     if isinstance(op, SparseToDense):
         return f"sparse {encoding_of(op.values)}"
-    if isinstance(op, Weight) and read(op, "bits"):
-        return f"{dtype_of(value).name.removesuffix('8')}{read(op, 'bits')}"
+    if isinstance(op, Weight) and op.bits:
+        return f"{dtype_of(value).name.removesuffix('8')}{op.bits}"
     words = (encoding.describe(value, encoding_of) for encoding in ENCODINGS.values())
     return next(filter(None, words), str(dtype_of(value)))

@@ -6,7 +6,6 @@ them up to the next op that brings the range back.
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from torch_mlir import ir
@@ -16,21 +15,20 @@ from qpipe_dialect.attributes import read, write
 from qpipe_dialect.errors import Error, suggest
 from qpipe_dialect.tensors import is_float32, shape_of, tensor_type
 from qpipe_dialect.weight_ops import Cast
+from qpipe_passes import onnx_ops
 from qpipe_passes.base import Pass
 from qpipe_passes.graph import (
     before,
     is_constant,
-    kind,
     literal,
     node_name,
     onnx_op,
-    order_of,
     producer,
     rebuild,
     replace,
     transpose,
 )
-from qpipe_passes.op_table import ACTIVATIONS, CONTRACTIONS, PASS_THROUGH
+from qpipe_passes.op_table import PassThrough
 from qpipe_passes.program import Program
 
 FLOAT32 = "qpipe.float32"  # on a node: why it does not compute in float16
@@ -39,15 +37,48 @@ LARGEST = float(np.finfo(np.float16).max)
 
 _ONNX_FLOAT32, _ONNX_FLOAT16 = 1, 10
 _FEW = 400  # in a constant of fewer values, a tiny one may be an epsilon
-_ARITHMETIC = {"Add", "Sub", "Mul", "Div", "Where", "Max", "Min", "Neg", "Abs"}
-_FOLLOWERS = {*PASS_THROUGH, *ACTIVATIONS, *_ARITHMETIC, "Concat", "Split", "Gather", "PRelu"}
-_WIDENING = {"Exp", "Pow", "Reciprocal", "ReduceSum", "ReduceSumSquare", "ReduceProd", "CumSum"}
-_NARROWING = {*CONTRACTIONS, "Softmax", "LayerNormalization", "Sigmoid", "Tanh", "Erf"}
+_Arithmetic = (
+    onnx_ops.Add
+    | onnx_ops.Sub
+    | onnx_ops.Mul
+    | onnx_ops.Div
+    | onnx_ops.Where
+    | onnx_ops.Max
+    | onnx_ops.Min
+    | onnx_ops.Neg
+    | onnx_ops.Abs
+)
+_Follower = (
+    PassThrough
+    | _Arithmetic
+    | onnx_ops.Activation
+    | onnx_ops.Concat
+    | onnx_ops.Split
+    | onnx_ops.Gather
+    | onnx_ops.PRelu
+)
+_Widening = (
+    onnx_ops.Exp
+    | onnx_ops.Pow
+    | onnx_ops.Reciprocal
+    | onnx_ops.ReduceSum
+    | onnx_ops.ReduceSumSquare
+    | onnx_ops.ReduceProd
+    | onnx_ops.CumSum
+)
+_Narrowing = (
+    onnx_ops.Contraction
+    | onnx_ops.Softmax
+    | onnx_ops.LayerNormalization
+    | onnx_ops.Sigmoid
+    | onnx_ops.Tanh
+    | onnx_ops.Erf
+)
 
 
-def _source(value: ir.Value) -> Any:
+def _source(value: ir.Value) -> ir.OpView | None:
     op = producer(value)
-    return _source(op.operands[0]) if kind(op) == "Transpose" else op
+    return _source(op.input) if isinstance(op, onnx_ops.Transpose) else op
 
 
 def _why_constant_stays(program: Program, value: ir.Value) -> str | None:
@@ -65,12 +96,12 @@ def _why_constant_stays(program: Program, value: ir.Value) -> str | None:
     return None
 
 
-def _before_softmax(program: Program) -> set[Any]:
+def _before_softmax(program: Program) -> set[ir.OpView]:
     """The ops between scores and their Softmax. A mask joins there, and may come from outside the model."""
-    found: set[Any] = set()
+    found: set[ir.OpView] = set()
     for op in reversed(program.all_ops()):
-        if kind(op) in ("Softmax", "LogSoftmax") or op in found:
-            found.update(each for each in map(producer, op.operands) if kind(each) in _ARITHMETIC | PASS_THROUGH)
+        if isinstance(op, onnx_ops.Softmax | onnx_ops.LogSoftmax) or op in found:
+            found.update(each for each in map(producer, op.operands) if isinstance(each, _Arithmetic | PassThrough))
     return found
 
 
@@ -93,42 +124,45 @@ class _Narrower:
                 half = onnx_op("Cast", [value], tensor_type(shape_of(value), np.float16), to=_ONNX_FLOAT16)
             elif isinstance(op, Cast):
                 half = op.input
-            elif kind(op) == "Transpose":
-                half = transpose(self.half(op.operands[0]), order_of(op))
+            elif isinstance(op, onnx_ops.Transpose):
+                half = transpose(self.half(op.input), op.order)
             else:
                 array = self.program.array(value).astype(np.float16)
-                is_stored = isinstance(op, ops.Weight)
-                half = self.program.weight(f"{read(op, 'key')}.float16", array) if is_stored else literal(array)
+                half = self.program.weight(f"{op.key}.float16", array) if isinstance(op, ops.Weight) else literal(array)
         self.halves[value] = half
         return half
 
-    def why_wide(self, op: Any, floats: list[ir.Value]) -> str | None:
+    def why_wide(self, op: onnx_ops.OnnxOp, floats: list[ir.Value]) -> str | None:
         if read(op, OVERFLOWS) or any(read(each, OVERFLOWS) for each in map(producer, floats) if each is not None):
             return "its values on the samples would overflow float16"
-        if kind(op) in _WIDENING or (kind(op) == "Mul" and op.operands[0] == op.operands[1]):
+        if isinstance(op, _Widening) or (isinstance(op, onnx_ops.Mul) and op.left == op.right):
             return "its result could overflow float16"
         reasons = (_why_constant_stays(self.program, value) for value in floats if is_constant(value))
         if reason := next(filter(None, reasons), None):
             return reason
-        if kind(op) not in CONTRACTIONS and self.wide.intersection(floats):
+        if not isinstance(op, onnx_ops.Contraction) and self.wide.intersection(floats):
             return "it reads a value that float16 might not hold"
         return None
 
-    def visit(self, op: Any, skip: set[str]) -> None:
+    def visit(self, op: onnx_ops.OnnxOp, skip: set[str]) -> None:
         floats = [value for value in op.operands if is_float32(value)]
         if not (floats and len(op.results) and all(map(is_float32, op.results))) or is_constant(op.results[0]):
             return
         reason = self.why_wide(op, floats)
-        is_lookup = kind(op) == "Gather" and is_constant(op.operands[0])
-        if reason and kind(op) not in _NARROWING and not (is_lookup and isinstance(_source(floats[0]), ops.CONSTEXPR)):
+        is_lookup = isinstance(op, onnx_ops.Gather) and is_constant(op.input)
+        if (
+            reason
+            and not isinstance(op, _Narrowing)
+            and not (is_lookup and isinstance(_source(floats[0]), ops.CONSTEXPR))
+        ):
             self.wide.update(op.results)
-        if not (kind(op) in CONTRACTIONS or is_lookup or self.computed.intersection(floats)):
+        if not (isinstance(op, onnx_ops.Contraction) or is_lookup or self.computed.intersection(floats)):
             return
-        if kind(op) not in CONTRACTIONS | _FOLLOWERS:
+        if not isinstance(op, onnx_ops.Contraction | _Follower):
             reason = "its op type needs float32"
         elif op in self.scores:
             reason = "it is on the way to a Softmax, where a mask may join"
-        if reason := "it is in the list to skip" if kind(op) in skip else read(op, FLOAT32) or reason:
+        if reason := "it is in the list to skip" if op.op_type in skip else read(op, FLOAT32) or reason:
             write(op, FLOAT32, reason)
             return
         operands = [self.half(value) if is_float32(value) else value for value in op.operands]
@@ -148,8 +182,8 @@ class ComputeFloat16(Pass):
     skip: str = ""  # op types that stay in float32, joined by "+"
 
     def __call__(self, program: Program) -> None:
-        nodes = [op for op in program.all_ops() if op.operation.name == "torch.operator"]
-        skip, kinds = set(filter(None, self.skip.split("+"))), sorted(set(map(kind, nodes)))
+        nodes = [op for op in program.all_ops() if isinstance(op, onnx_ops.OnnxOp)]
+        skip, kinds = set(filter(None, self.skip.split("+"))), sorted({op.op_type for op in nodes})
         for unknown in sorted(skip.difference(kinds)):
             raise Error(f"compute-float16 cannot skip {unknown!r}: the model has none. {suggest(unknown, kinds)}")
         narrower = _Narrower(program)

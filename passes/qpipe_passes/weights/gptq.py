@@ -7,7 +7,6 @@ import functools
 import operator
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -21,14 +20,14 @@ from qpipe_passes.weights.compress import compress_planned
 from qpipe_passes.weights.encoding import plan_of
 from qpipe_passes.weights.inputs import readings
 from qpipe_passes.weights.plan import options_for
-from qpipe_passes.weights.uses import float_weights, weight_uses
+from qpipe_passes.weights.uses import FloatWeight, float_weights, weight_uses
 
 MEMORY = 1 << 30  # bytes of Hessians that are held at once
 
-_Share = dict[Any, tuple[Layout, list[Reading]]]  # by the op that gives the weight
+_Share = dict[FloatWeight, tuple[Layout, list[Reading]]]  # by the op that gives the weight
 
 
-def _nearest(program: Program, op: Any, reason: str) -> None:
+def _nearest(program: Program, op: FloatWeight, reason: str) -> None:
     program.notice(op, f"is rounded to the nearest values and not by GPTQ, since {reason}")
 
 
@@ -36,7 +35,7 @@ def _readings_of(share: _Share) -> list[Reading]:
     return list(dict.fromkeys(reading for _, found in share.values() for reading in found))
 
 
-def _shares(program: Program, weights: Iterable[Any]) -> list[_Share]:
+def _shares(program: Program, weights: Iterable[FloatWeight]) -> list[_Share]:
     shares: list[_Share] = [{}]
     visible = program.values_by_name().keys()
     held: dict[Reading, int] = {}
@@ -52,7 +51,9 @@ def _shares(program: Program, weights: Iterable[Any]) -> list[_Share]:
     return [share for share in shares if share]
 
 
-def _inputs(program: Program, share: _Share, hessians: Mapping[Reading, Hessian]) -> dict[Any, tuple[Layout, Hessian]]:
+def _inputs(
+    program: Program, share: _Share, hessians: Mapping[Reading, Hessian]
+) -> dict[FloatWeight, tuple[Layout, Hessian]]:
     inputs = {}
     for op, (layout, found) in share.items():
         total = functools.reduce(operator.add, (hessians[reading] for reading in found))

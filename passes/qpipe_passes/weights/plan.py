@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from qpipe_dialect.attributes import write
 from qpipe_dialect.errors import Error
 from qpipe_dialect.tensors import dtype_of, static_shape
 from qpipe_dialect.weight_ops import Cast, SparseToDense
+from qpipe_passes import onnx_ops
 from qpipe_passes.base import Pass
 from qpipe_passes.encodings.base import WOULD_GROW, PruneOptions, WeightOptions, WeightPlan
 from qpipe_passes.encodings.parts import Readers
@@ -22,7 +22,7 @@ from qpipe_passes.plan.options import Choices
 from qpipe_passes.program import Program
 from qpipe_passes.weights.compress import substitute
 from qpipe_passes.weights.encoding import attach
-from qpipe_passes.weights.uses import Use, float_weights, readers, weight_uses
+from qpipe_passes.weights.uses import FloatWeight, Use, float_weights, readers, weight_uses
 
 MIN_SIZE = 2048
 
@@ -40,8 +40,8 @@ def _with_pruning(plan: WeightPlan, prune: PruneOptions, axes: Axes) -> WeightPl
     return replace(plan, prune=prune.method, prune_level=float(np.float32(level)), prune_run=run, prune_axis=axis)
 
 
-def _draft(program: Program, op: Any, uses: list[Use], options: WeightOptions) -> WeightPlan:
-    axes, look_up = uses[0].axes, any(use.node.op_type == "Gather" for use in uses)
+def _draft(program: Program, op: FloatWeight, uses: list[Use], options: WeightOptions) -> WeightPlan:
+    axes, look_up = uses[0].axes, any(use.is_lookup for use in uses)
     agree, notice = all(use.axes.output == axes.output for use in uses), partial(program.notice, op)
     plan = options.encoding.draft(
         options, Readers(static_shape(op.output), axes.output, axes.input, agree, look_up, notice)
@@ -68,7 +68,7 @@ def _fit(plan: WeightPlan, weight: np.ndarray) -> WeightPlan | str:
 
 
 def _settle(
-    program: Program, op: Any, plan: WeightPlan, options: WeightOptions, weight: np.ndarray
+    program: Program, op: FloatWeight, plan: WeightPlan, options: WeightOptions, weight: np.ndarray
 ) -> WeightPlan | str | None:
     """A user's function cannot stand in the IR, so a plan that needs one is carried out at once."""
     try:
@@ -85,11 +85,11 @@ def _settle(
 
 def options_for(uses: list[Use], choices: Choices) -> WeightOptions:
     """A shared weight is stored once, as its most exacting reader asks. Among equals, an embedding has the say."""
-    wishes = (choices.weights_for(use.node) for use in sorted(uses, key=lambda use: use.node.op_type != "Gather"))
+    wishes = (choices.weights_for(use.node) for use in sorted(uses, key=lambda use: not use.is_lookup))
     return max(wishes, key=lambda wish: (wish.encoding.bits(wish) / wish.vector_size, not wish.prune.is_on))
 
 
-def _decide(program: Program, op: Any, choices: Choices) -> WeightPlan | str | None:
+def _decide(program: Program, op: FloatWeight, choices: Choices) -> WeightPlan | str | None:
     """A plan, or the reason to have none. Biases and other small constants need no reason."""
     shape, uses = static_shape(op.output), weight_uses(op.output)
     size = math.prod(shape)
@@ -106,7 +106,9 @@ def _decide(program: Program, op: Any, choices: Choices) -> WeightPlan | str | N
     if dtype_of(op.output) != np.float32:
         return f"it is {dtype_of(op.output)}, and only float32 is compressed"
     # A convolution uses each weight many times, so even a small one gains from integers.
-    gains = any(use.node.op_type == "Conv" and choices.activations_for(use.node).scales != "none" for use in uses)
+    gains = any(
+        isinstance(use.op, onnx_ops.Conv) and choices.activations_for(use.node).scales != "none" for use in uses
+    )
     least = options.min_size if options.min_size is not None else 0 if gains else MIN_SIZE
     if size <= least:
         return f"it has at most {least} elements (min_size)"
@@ -118,7 +120,7 @@ def _decide(program: Program, op: Any, choices: Choices) -> WeightPlan | str | N
         program.notice(op, f"is not pruned, since it has fewer than m = {plan.prune_run} channels")
     if len({(wish.method, wish.bits, wish.prune) for wish in wishes}) > 1:
         program.notice(op, f"is shared, and is stored once as {uses[wishes.index(options)].node.name} asks")
-    if plan.bits < 8 and not plan.encoding.is_lossless(plan) and any(use.node.op_type == "Gather" for use in uses):
+    if plan.bits < 8 and not plan.encoding.is_lossless(plan) and any(use.is_lookup for use in uses):
         program.notice(op, f"is an embedding table in {plan.bits} bits, which often ruins a model; validate it")
     return _settle(program, op, plan, options, weight)
 

@@ -1,7 +1,6 @@
 """Stores an output layer once with its embedding table, where the exporter wrote it as a copy."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -10,10 +9,10 @@ from qpipe_dialect.tensors import is_float32, shape_of
 from qpipe_passes.base import Pass
 from qpipe_passes.graph import before, node_name, replace, transpose, users
 from qpipe_passes.program import Program
-from qpipe_passes.weights.uses import float_weights, weight_uses
+from qpipe_passes.weights.uses import FloatWeight, float_weights, weight_uses
 
 
-def _order_of_copy(program: Program, table: Any, copy: Any) -> tuple[int, int] | None:
+def _order_of_copy(program: Program, table: FloatWeight, copy: FloatWeight) -> tuple[int, int] | None:
     """How the table must be transposed to equal the other weight, if it does."""
     for order in (0, 1), (1, 0):
         if copy.parent == table.parent and shape_of(copy.output) == tuple(shape_of(table.output)[at] for at in order):
@@ -29,7 +28,7 @@ class TieWeights(Pass):
 
     def __call__(self, program: Program) -> None:
         weights = [op for op in float_weights(program) if isinstance(op, ops.Weight) and is_float32(op.output)]
-        tables = [op for op in weights if any(use.node.op_type == "Gather" for use in weight_uses(op.output))]
+        tables = [op for op in weights if any(use.is_lookup for use in weight_uses(op.output))]
         for table in tables:
             for copy in (op for op in weights if op not in tables and users(op.output)):
                 if (order := _order_of_copy(program, table, copy)) is None:

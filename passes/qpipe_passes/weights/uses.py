@@ -2,17 +2,20 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from torch_mlir import ir
 
 from qpipe_dialect import ops
 from qpipe_dialect.tensors import dtype_of, static_shape
-from qpipe_passes.graph import kind, name_of, node_name, order_of, users
+from qpipe_dialect.weight_ops import AffineDequantize, Cast, LutToDense, SparseToDense, Weight
+from qpipe_passes import onnx_ops
+from qpipe_passes.graph import name_of, node_name, users
 from qpipe_passes.onnx_ops import view
 from qpipe_passes.op_table import Axes, weight_axes
 from qpipe_passes.plan.options import Node
 from qpipe_passes.program import Program
+
+FloatWeight = Weight | AffineDequantize | LutToDense | SparseToDense | Cast
 
 
 @dataclass(frozen=True)
@@ -21,18 +24,22 @@ class Use:
 
     node: Node
     axes: Axes  # as the tensor is stored
-    op: Any
+    op: onnx_ops.Contraction | onnx_ops.Gather
     index: int  # of the operand
     order: tuple[int, ...]  # the stored axis behind each axis that the node sees
+
+    @property
+    def is_lookup(self) -> bool:
+        return isinstance(self.op, onnx_ops.Gather)
 
 
 def _uses(value: ir.Value, stored: ir.Value, order: tuple[int, ...]) -> Iterator[Use]:
     for use in value.uses:
         op, index = view(use.owner), use.operand_number
-        if kind(op) == "Transpose":
-            yield from _uses(op.result, stored, tuple(order[axis] for axis in order_of(op)))
-        elif axes := weight_axes(op, index):
-            node = Node(node_name(op), kind(op), name_of(stored), static_shape(stored))
+        if isinstance(op, onnx_ops.Transpose):
+            yield from _uses(op.result, stored, tuple(order[axis] for axis in op.order))
+        elif isinstance(op, onnx_ops.Contraction | onnx_ops.Gather) and (axes := weight_axes(op, index)):
+            node = Node(node_name(op), op.op_type, name_of(stored), static_shape(stored))
             yield Use(node, Axes(order[axes.output], order[axes.input]), op, index, order)
 
 
@@ -40,20 +47,20 @@ def weight_uses(value: ir.Value) -> list[Use]:
     return sorted(_uses(value, value, tuple(range(len(static_shape(value))))), key=lambda use: use.node.name)
 
 
-def readers(value: ir.Value) -> list[Any]:
+def readers(value: ir.Value) -> list[ir.OpView]:
     """The ops that compute with a weight, also through a Transpose."""
-    found = (readers(op.result) if kind(op) == "Transpose" else [op] for op in users(value))
+    found = (readers(op.result) if isinstance(op, onnx_ops.Transpose) else [op] for op in users(value))
     return [op for group in found for op in group if not isinstance(op, ops.CONSTEXPR)]
 
 
-def float_weights(program: Program) -> list[Any]:
+def float_weights(program: Program) -> list[FloatWeight]:
     """The op that gives each float weight: a stored tensor, or the last of the ops that decode one."""
-    constants = (op for op in program.all_ops() if isinstance(op, (ops.Weight, *ops.CONSTEXPR)))
+    constants = (op for op in program.all_ops() if isinstance(op, FloatWeight))
     return [op for op in constants if dtype_of(op.output).kind == "f" and readers(op.output)]
 
 
-def stored_parts(op: Any) -> list[Any]:
+def stored_parts(op: ir.OpView | None) -> list[Weight]:
     """The stored tensors that a weight is decoded from."""
     if not isinstance(op, ops.CONSTEXPR):
-        return [op] if isinstance(op, ops.Weight) else []
+        return [op] if isinstance(op, Weight) else []
     return list(dict.fromkeys(part for operand in op.operands for part in stored_parts(operand.owner)))

@@ -1,20 +1,20 @@
 """Compressed weights in ONNX's own terms. What it has no type or op for stays packed, and is decoded by plain ops."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import onnx_ir
+from numpy.typing import ArrayLike, DTypeLike
 from onnx_ir import DataType
 from torch_mlir import ir
 
 from pyqpipe.model.onnx_export.builder import Builder
-from qpipe_dialect.attributes import read
 from qpipe_dialect.blocks import spread
 from qpipe_dialect.tensors import dtype_of, static_shape
 from qpipe_dialect.weight_ops import AffineDequantize, Cast, LutToDense, SparseToDense, Weight
-from qpipe_passes.graph import kind, node_name, order_of
+from qpipe_passes import onnx_ops
+from qpipe_passes.graph import node_name
 from qpipe_passes.op_table import weight_axes
 from qpipe_passes.program import Program
 
@@ -24,18 +24,18 @@ Values = Mapping[ir.Value, onnx_ir.Value]
 
 def _narrow_type(value: ir.Value) -> DataType | None:
     """ONNX's type for a packed weight. It packs as the store does."""
-    bits = read(value.owner, "bits") if isinstance(value.owner, Weight) else None
+    bits = value.owner.bits if isinstance(value.owner, Weight) else None
     return DataType[f"{'U' * (dtype_of(value).kind == 'u')}INT{bits}"] if bits in (2, 4) else None
 
 
 def least_opset(program: Program) -> int:
-    has_two_bits = any(isinstance(op, Weight) and read(op, "bits") == 2 for op in program.all_ops())
+    has_two_bits = any(isinstance(op, Weight) and op.bits == 2 for op in program.all_ops())
     return _TWO_BIT_OPSET if has_two_bits else 0
 
 
-def _affine_form(op: Any) -> tuple[dict[str, int], Any]:
+def _affine_form(op: AffineDequantize) -> tuple[dict[str, int], Callable[[np.ndarray], np.ndarray]]:
     """The attributes of a DequantizeLinear, and how it wants scales: one, one a channel, or blocks along one axis."""
-    shape, block, counts = static_shape(op.output), read(op, "block"), static_shape(op.scale)
+    shape, block, counts = static_shape(op.output), op.block, static_shape(op.scale)
     varying = [axis for axis, count in enumerate(counts) if count > 1]
     if not varying:
         return {}, lambda part: part.reshape(())
@@ -50,15 +50,17 @@ def _affine_form(op: Any) -> tuple[dict[str, int], Any]:
 class WeightExporter:
     def __init__(self, builder: Builder, program: Program) -> None:
         self.builder, self.program = builder, program
-        self._in_blocks: dict[ir.Value, tuple[list[Any], int]] = {}  # tables whose rows can be decoded alone
+        self._in_blocks: dict[ir.Value, tuple[list[onnx_ir.Value], int]] = {}  # tables whose rows can be decoded alone
 
-    def _apply(self, op_type: str, first: onnx_ir.Value, *others: Any, **attributes: Any) -> onnx_ir.Value:
+    def _apply(
+        self, op_type: str, first: onnx_ir.Value, *others: onnx_ir.Value | ArrayLike, **attributes: object
+    ) -> onnx_ir.Value:
         """Arrays and tuples among the operands become tensors."""
         name = f"{first.name}/{op_type}"
         operands = [each if isinstance(each, onnx_ir.Value) else self.builder.tensor(name, each) for each in others]
         return self.builder.apply(op_type, first, *operands, **attributes)
 
-    def _cast(self, value: onnx_ir.Value, dtype: Any) -> onnx_ir.Value:
+    def _cast(self, value: onnx_ir.Value, dtype: DataType | DTypeLike) -> onnx_ir.Value:
         wanted = dtype if isinstance(dtype, DataType) else DataType.from_numpy(np.dtype(dtype))
         return value if value.dtype == wanted else self._apply("Cast", value, to=wanted)
 
@@ -67,8 +69,8 @@ class WeightExporter:
         value = self._apply("Reshape", value, np.array(shape))
         return value if shape[axis] == length else self._apply("Slice", value, *np.array([[0], [length], [axis]]))
 
-    def _weight(self, op: Any) -> onnx_ir.Value:
-        key, bits, shape = read(op, "key"), read(op, "bits"), static_shape(op.output)
+    def _weight(self, op: Weight) -> onnx_ir.Value:
+        key, bits, shape = op.key, op.bits, static_shape(op.output)
         if narrow := _narrow_type(op.output):
             return self.builder.tensor(key, self.program.array(op.output), narrow.numpy())
         if bits not in (1, 3, 6) or dtype_of(op.output) != np.uint8:
@@ -84,7 +86,7 @@ class WeightExporter:
             "Reshape", self._cut(fields, [len(runs) * len(shifts)], 0, math.prod(shape)), np.array(shape)
         )
 
-    def _sparse(self, op: Any, values: Values) -> onnx_ir.Value:
+    def _sparse(self, op: SparseToDense, values: Values) -> onnx_ir.Value:
         """ONNX's sparse tensors spend 8 bytes on each value's place, and a mask is far smaller."""
         mask, dtype = self._apply("Reshape", self._cast(values[op.mask], np.int32), np.array([-1])), dtype_of(op.values)
         places = self._apply("Mul", self._apply("CumSum", mask, np.int64(0)), mask)
@@ -92,9 +94,9 @@ class WeightExporter:
         kept = self._apply("Concat", zero, self._cast(values[op.values], dtype), axis=0)
         return self._apply("Gather", kept, self._apply("Reshape", places, np.array(static_shape(op.output))))
 
-    def _table(self, op: Any, values: Values) -> onnx_ir.Value:
-        shape, axis, length = static_shape(op.output), read(op, "vector_axis"), op.vector_length
-        groups, places, block = static_shape(op.table)[:-2], static_shape(op.indices), list(read(op, "block"))
+    def _table(self, op: LutToDense, values: Values) -> onnx_ir.Value:
+        shape, axis, length = static_shape(op.output), op.vector_axis, op.vector_length
+        groups, places, block = static_shape(op.table)[:-2], static_shape(op.indices), list(op.block)
         block[axis] //= length
         indices = self._cast(values[op.indices], np.int32)
         if math.prod(groups) > 1:
@@ -107,16 +109,16 @@ class WeightExporter:
         dense = self._apply("Transpose", dense, perm=[*range(axis + 1), len(shape), *range(axis + 1, len(shape))])
         return self._cut(dense, (*shape[:axis], places[axis] * length, *shape[axis + 1 :]), axis, shape[axis])
 
-    def _scaled(self, op: Any, values: Values) -> onnx_ir.Value:
+    def _scaled(self, op: AffineDequantize, values: Values) -> onnx_ir.Value:
         """Float codes, which DequantizeLinear does not take."""
         result, name = self._cast(values[op.codes], np.float32), node_name(op)
         for op_type, operand in ("Sub", op.zero_point), ("Mul", op.scale):
             if operand is not None:
-                each = spread(self.program.array(operand), static_shape(op.output), read(op, "block"))
+                each = spread(self.program.array(operand), static_shape(op.output), op.block)
                 result = self._apply(op_type, result, self._cast(self.builder.tensor(f"{name}.{op_type}", each), "f4"))
         return result
 
-    def _dequantized(self, op: Any, values: Values) -> onnx_ir.Value:
+    def _dequantized(self, op: AffineDequantize, values: Values) -> onnx_ir.Value:
         (attributes, arrange), name, dtype = _affine_form(op), node_name(op), dtype_of(op.codes)
         narrow = _narrow_type(op.codes if op.zero_point is None else op.zero_point)
         common = narrow if narrow and narrow == _narrow_type(op.codes) else dtype
@@ -133,15 +135,15 @@ class WeightExporter:
             self._in_blocks[op.output] = operands, attributes["block_size"]
         return self.builder.node("DequantizeLinear", name, operands, attributes)[0]
 
-    def _affine(self, op: Any, values: Values) -> onnx_ir.Value:
+    def _affine(self, op: AffineDequantize, values: Values) -> onnx_ir.Value:
         dense = (self._scaled if dtype_of(op.codes).kind == "f" else self._dequantized)(op, values)
         if op.mask is None:
             return dense
         return self._apply("Where", self._cast(values[op.mask], bool), dense, np.float32(0))
 
-    def convert(self, op: Any, values: Values) -> onnx_ir.Value | None:
+    def convert(self, op: ir.OpView, values: Values) -> onnx_ir.Value | None:
         """The result of a weight, a constexpr op or a Gather from one; None for any other op."""
-        match op:
+        match op := onnx_ops.view(op):
             case Weight():
                 return self._weight(op)
             case AffineDequantize():
@@ -152,15 +154,15 @@ class WeightExporter:
                 return self._sparse(op, values)
             case Cast():
                 return self._cast(values[op.input], np.float32)
-        if kind(op) == "Transpose" and op.operands[0] in self._in_blocks:
+        if isinstance(op, onnx_ops.Transpose) and op.input in self._in_blocks:
             # ONNX Runtime's optimizer loses the blocks of a DequantizeLinear beside a Transpose. Plain ops it folds.
-            (codes, *parameters), size = self._in_blocks[op.operands[0]]
-            dense, blocks = self._cast(codes, np.float32), np.arange(static_shape(op.operands[0])[1]) // size
+            (codes, *parameters), size = self._in_blocks[op.input]
+            dense, blocks = self._cast(codes, np.float32), np.arange(static_shape(op.input)[1]) // size
             for op_type, part in reversed(list(zip(("Mul", "Sub"), parameters, strict=False))):
                 dense = self._apply(op_type, dense, self._apply("Gather", self._cast(part, np.float32), blocks, axis=1))
-            return self._apply("Transpose", dense, perm=list(order_of(op)))
-        if kind(op) == "Gather" and weight_axes(op, 0) and op.operands[0] in self._in_blocks:
-            operands, size = self._in_blocks[op.operands[0]]
-            rows = [self._apply("Gather", operand, values[op.operands[1]]) for operand in operands]
+            return self._apply("Transpose", dense, perm=list(op.order))
+        if isinstance(op, onnx_ops.Gather) and weight_axes(op, 0) and op.input in self._in_blocks:
+            operands, size = self._in_blocks[op.input]
+            rows = [self._apply("Gather", operand, values[op.indices]) for operand in operands]
             return self.builder.node("DequantizeLinear", node_name(op), rows, {"axis": -1, "block_size": size})[0]
         return None
