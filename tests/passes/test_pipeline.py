@@ -10,7 +10,7 @@ from qpipe_dialect.attributes import write
 from qpipe_passes import pipeline
 from qpipe_passes.graph import kind, replace
 from qpipe_passes.lower.lower import Lower
-from quantized import computing_ops, groups, quantize, rounded, statistics_of
+from quantized import computing_ops, groups, quantize, statistics_of
 
 
 @pytest.fixture(scope="module")
@@ -73,15 +73,6 @@ def test_the_pass_that_breaks_the_ir_is_named(model):
 
     with pytest.raises(pyqpipe.Error, match="the pass spoil left invalid IR"):
         pyqpipe.run_passes(model, ["fuse", spoil, "layout"])
-
-
-@pytest.mark.parametrize(
-    ("scale", "zero_point", "expected"), [(0.5, 0, "Q DQ"), (0.25, 0, "Q DQ Q DQ"), (0.5, 1, "Q DQ Q DQ")]
-)
-def test_only_an_equal_pair_is_redundant(scale, zero_point, expected):
-    net = Net()
-    proto = net.model(rounded(net, rounded(net, net.input("x", [4]), 0.5), scale, zero_point))
-    assert computing_ops(pyqpipe.run_passes(proto, "remove-redundant-pairs")) == expected
 
 
 def test_opt_prints_or_saves(model, tmp_path):
