@@ -12,19 +12,25 @@ import webencodings
 from qpipe_dialect.errors import Error
 
 _LARGEST = 1 << 24  # bytes; a larger file is a model or data, given by mistake
-# Strings and comments come first, so that a word inside one is passed over.
-_TRUTH = re.compile(r""""(?:\\.|[^"\\\n])*"|'[^'\n]*'|#.*|(=[ \t]*(?:true|false)\b)""", re.IGNORECASE)
+# Strings and comments come first, so that what is inside one is passed over.
+_SLIP = re.compile(
+    r""""(?:\\.|[^"\\\n])*"|'[^'\n]*'|#.*|(?P<truth>=[^\S\n]*(?:true|false)\b)|(?P<space>[^\S\n]|^```.*)""", re.I | re.M
+)
+
+
+def _mended(found: re.Match[str]) -> str:
+    return " " if found["space"] else "= " + found[0][1:].strip().lower() if found["truth"] else found[0]
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    """Also takes what editors on Windows write, and True for true."""
+    """Also takes any line ends, True for true, and the spaces and code fences of text that was copied from a page."""
     with path.open("rb") as file:
         data = file.read(_LARGEST + 1)
     if len(data) > _LARGEST:
         raise Error("It is too large to be a recipe. Give a TOML file or a preset.")
     try:
         text, _ = webencodings.decode(data, "utf-8", "strict")
-        return tomllib.loads(_TRUTH.sub(lambda found: found[0].lower() if found[1] else found[0], text))
+        return tomllib.loads(_SLIP.sub(_mended, re.sub(r"\r\n?", "\n", text)))
     except UnicodeError:
         raise Error("It is not UTF-8 text. Save it as UTF-8.") from None
     except ValueError as error:

@@ -3,13 +3,14 @@
 import fnmatch
 import os
 import reprlib
+import unicodedata
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from pyqpipe.recipe.files import read_toml, to_toml
-from pyqpipe.recipe.tables import CHANGES, SECTIONS, checked_keys, read_changes
+from pyqpipe.recipe.tables import CHANGES, SECTIONS, checked_keys, keyword, read_changes, unquoted
 from pyqpipe.support.files import StrPath, writing
 from qpipe_dialect.errors import Error, suggest
 from qpipe_passes.encodings.base import ENCODINGS, WeightOptions
@@ -28,6 +29,11 @@ Section = Mapping[str, Any] | str | None  # a table, or just its method
 Selector = Callable[[Node], Any]  # false leaves a node alone, a table of sections changes it
 
 _LEFT_ALONE = {"weights": {"method": "none"}, "activations": {"scales": "none"}, "compute": "float32"}
+
+
+def _composed(name: str) -> str:
+    """macOS stores an accent as a character of its own."""
+    return unicodedata.normalize("NFC", name)
 
 
 @dataclass(frozen=True)
@@ -79,14 +85,16 @@ class _Override:
             raise Error(f"{where} needs a name or an op_type, as text, to say where it applies.")
         if not (changes := read_changes(entries, where)):
             raise Error(f"{where} changes nothing. Give it one of: {', '.join(CHANGES)}.")
-        return _Override(name, op_type, changes, where)
+        return _Override(name and _composed(name), op_type, changes, where)
 
     def to_dict(self) -> dict[str, Any]:
         place = {"name": self.name, "op_type": self.op_type}
         return {**{key: value for key, value in place.items() if value}, **read_changes(self.changes)}
 
     def is_named(self, name: str | None) -> bool:
-        return self.name is None or (name is not None and (name == self.name or fnmatch.fnmatchcase(name, self.name)))
+        if self.name is None or name is None:
+            return self.name is None
+        return _composed(name) == self.name or fnmatch.fnmatchcase(_composed(name), self.name)
 
     def applies(self, node: Node) -> bool:
         named = self.is_named(node.name) or self.is_named(node.weight)
@@ -118,13 +126,13 @@ class Recipe:
         overrides: Sequence[Mapping[str, Any]] = (),
         selector: Selector | None = None,
     ) -> None:
-        if not isinstance(base, str) or base.lower() not in PRESETS:
+        if not isinstance(base, str) or keyword(base) not in PRESETS:
             raise Error(f"There is no preset {reprlib.repr(base)}. {suggest(str(base), PRESETS)}")
         if not isinstance(overrides, list | tuple):
             raise Error("Overrides are a list of tables. In a file, write [[override]] with two pairs of brackets.")
         if selector is not None and not callable(selector):
             raise Error(f"A selector is a function that takes a node, not {reprlib.repr(selector)}.")
-        self.base, self.selector = base.lower(), selector
+        self.base, self.selector = keyword(base), selector
         self._changes = read_changes(
             {"compute": compute, "weights": weights, "prune": prune, "activations": activations}
         )
@@ -162,8 +170,10 @@ class Recipe:
     def from_dict(table: Mapping[str, Any], selector: Selector | None = None) -> "Recipe":
         """From what a recipe file holds."""
         entries = checked_keys(table, ("format", "base", *CHANGES, "override"), "The recipe")
-        if (version := entries.pop("format", FORMAT)) != FORMAT:
+        if (version := unquoted(entries.pop("format", FORMAT))) != FORMAT:
             found = reprlib.repr(version)
+            if not isinstance(version, int):
+                raise Error(f"Its format must be a whole number, not {found}. Write format = {FORMAT}.")
             raise Error(f"It has format {found}, and this pyqpipe reads format {FORMAT}. Upgrade pyqpipe.")
         if not entries:
             raise Error('It is empty. Start it with base = "w8a8", say.')

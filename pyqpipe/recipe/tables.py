@@ -1,8 +1,11 @@
 """Checks the tables of a recipe against the options that exist."""
 
 import functools
+import json
+import re
 import reprlib
 import typing
+import unicodedata
 from collections.abc import Callable, Collection, Mapping
 from typing import Annotated, Any, Literal
 
@@ -22,6 +25,7 @@ SECTIONS: dict[str, tuple[type, str]] = {
 }
 CHANGES = ("compute", *SECTIONS)
 
+_SCALAR = re.compile(r"true|false|-?(0|[1-9][0-9]{0,18})(\.[0-9]+)?(e[-+]?[0-9]+)?")
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number"}
 _PRUNES_BY = {"sparsity": "magnitude", "block_size": "magnitude", "threshold": "threshold", "n": "n:m", "m": "n:m"}
 
@@ -34,13 +38,26 @@ def _hints(section: str) -> dict[str, Any]:
     return {key: hint for key, hint in hints.items() if key not in SECTIONS}
 
 
+def keyword(text: object) -> str:
+    """A key or a word of the recipe's own, however it was typed."""
+    return unicodedata.normalize("NFKC", str(text)).strip().removesuffix(".").lower()
+
+
+def unquoted(value: object) -> object:
+    """Text as a keyword, or as the number or the truth that it spells."""
+    if not isinstance(value, str):
+        return value
+    word = keyword(value)
+    return json.loads(word) if _SCALAR.fullmatch(word) else word
+
+
 def checked_keys(table: object, known: Collection[str], where: str) -> dict[str, Any]:
     """The table with its keys in lower case."""
     if not isinstance(table, Mapping):
         raise Error(f"{where} must be a table, not {reprlib.repr(table)}.")
     entries = {}
     for key, value in table.items():
-        if (lower := str(key).lower()) not in known:
+        if (lower := keyword(key)) not in known:
             homes = " or ".join(section for section in SECTIONS if lower in _hints(section))
             hint = f"It belongs under {homes}." if homes else suggest(lower, known)
             raise Error(f"{where} has the unknown key {reprlib.repr(key)}. {hint}")
@@ -52,7 +69,7 @@ def checked_keys(table: object, known: Collection[str], where: str) -> dict[str,
 
 def _checked_value(value: Any, hint: Any, where: str) -> Any:
     value = value.item() if isinstance(value, np.generic) else value
-    shown = reprlib.repr(value)
+    shown, value = reprlib.repr(value), unquoted(value)
     if type(None) in typing.get_args(hint):
         hint = typing.get_args(hint)[0]
     if typing.get_origin(hint) is Callable:
@@ -60,7 +77,7 @@ def _checked_value(value: Any, hint: Any, where: str) -> Any:
             raise Error(f"{where} must be a Python function, not {shown}. Give it through the API.")
         return value
     if typing.get_origin(hint) is Literal:
-        choices, value = typing.get_args(hint), value.lower() if isinstance(value, str) else value
+        choices = typing.get_args(hint)
         if not any(type(value) is type(choice) and value == choice for choice in choices):
             listed = f"Choose from: {', '.join(map(str, choices))}."
             is_word = isinstance(value, str) and all(isinstance(choice, str) for choice in choices)

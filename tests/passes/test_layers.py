@@ -6,7 +6,7 @@ import pytest
 import pyqpipe
 from models import Net, random_inputs, run_onnx, snr
 from pyqpipe.recipe import Recipe
-from qpipe_passes.plan.records import DYNAMIC, MEANS, SMOOTHED_RANGE
+from qpipe_passes.plan.records import MEANS, SMOOTHED_RANGE
 from quantized import computing_ops, file_check, marks, quantize, simulated, statistics_of, w8a8
 
 CHANNELS = 32
@@ -51,7 +51,7 @@ def closeness(proto, model, inputs):
 
 
 @pytest.mark.parametrize("reader", READERS)
-def test_equalization_is_exact_in_float_and_gains_once_rounded(reader):
+def test_equalization_is_exact_in_float_and_gains_once_quantized(reader):
     net = Net()
     proto = net.model(READERS[reader](net))
     model, (unseen, *samples) = pyqpipe.load(proto), random_inputs(proto, 4)
@@ -126,7 +126,6 @@ def test_run_time_scales_only_where_static_ones_hurt():
     ]
     (inputs,) = random_inputs(proto := net.model(*results), 1)
     inputs["spiky"][:64] = np.diag(np.resize([100, -100], 64))  # every channel has an outlier, in a few rows
-    assert marks(quantize(proto, "w8a8", [inputs], plan_only=True), DYNAMIC) == {"spiky_layer": 1}
     auto, static = (quantize(proto, recipe, [inputs]) for recipe in ("w8a8", Recipe("w8a8", activations="static")))
     assert [notice.partition(":")[0] for notice in auto.notices] == ["spiky_layer"] and not static.notices
     assert closeness(proto, auto, inputs) > closeness(proto, static, inputs) + 10

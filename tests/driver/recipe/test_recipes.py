@@ -81,9 +81,19 @@ def test_files_as_editors_write_them(tmp_path):
     clean, shouted = load(tmp_path, TEXT), TEXT.upper().replace("*CLASS=TRUE*", "*class=True*")
     for data in TEXT.encode("utf-8-sig"), TEXT.encode("utf-16"), TEXT.replace("\n", "\r\n"):
         assert load(tmp_path, data) == clean
+    quoted = re.sub(r"= ([0-9.]+|false)", r'= "\1"', f"format = 1\n{TEXT}")
+    typed = TEXT.replace('"percentile"', '" \uff50ercentile."').replace(" = ", "\xa0=\xa0")
+    for text in TEXT.replace("\n", "\r"), f"```toml\n{TEXT}```\n", quoted, typed:
+        assert load(tmp_path, text) == clean
     for node in LAYER, HEAD, TABLE:
         assert load(tmp_path, shouted).weights_for(node) == clean.weights_for(node)
         assert load(tmp_path, shouted).activations_for(node) == clean.activations_for(node)
+
+
+@pytest.mark.parametrize(("written", "named"), [("e\u0301 \xa0", "\xe9 \xa0"), ("\xe9", "e\u0301")])
+def test_a_name_matches_however_its_accents_are_stored(tmp_path, written, named):
+    recipe = load(tmp_path, f'[[override]]\nname = "{written}"\nweights = "float16"')
+    assert [recipe.weights_for(Node(name, "MatMul", "w")).method for name in (named, "e")] == ["float16", "none"]
 
 
 @pytest.mark.parametrize(
@@ -114,6 +124,8 @@ def test_files_as_editors_write_them(tmp_path):
         ('[[override]]\nname = "x"', "changes nothing"),
         ('[[override]]\nname = "x"\nweights = { bits = 6 }', r"override\]\] 1 cannot be built"),
         ('format = 2\nbase = "w8"', "Upgrade"),
+        ('format = "one"\nbase = "w8"', "whole number"),
+        ('[weights]\nmin_size = "2.048"', "whole number, not '2.048'"),
         ("", "empty"),
         ("base = w8", "not valid TOML.*line 1"),
         ("x = " + "[" * 5000, "nested too deeply|not valid TOML"),
