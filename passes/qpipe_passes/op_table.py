@@ -12,27 +12,11 @@ MASK_VALUE = 1e30  # anything larger stands for infinity
 
 CONTRACTIONS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
 
-AVERAGES = {"AveragePool", "GlobalAveragePool", "ReduceMean"}
-
 QUANTIZES = {"qpipe.quantize", "qpipe.dynamic_quantize", "QuantizeLinear"}
 DEQUANTIZES = {"qpipe.dequantize", "qpipe.dynamic_dequantize", "DequantizeLinear"}
 
 # Each result holds values of the first operand, so these work on codes as well as on floats.
 PassThrough = onnx_ops.Rearrangement | onnx_ops.MaxPool | onnx_ops.Pad
-PASS_THROUGH = {
-    "DepthToSpace",
-    "Expand",
-    "Flatten",
-    "Identity",
-    "MaxPool",
-    "Pad",
-    "Reshape",
-    "Slice",
-    "SpaceToDepth",
-    "Squeeze",
-    "Transpose",
-    "Unsqueeze",
-}
 
 # Activations that a fused op can take in: the step, and the attributes that give its numbers, with their defaults.
 ACTIVATIONS: dict[str, tuple[str, dict[str, float]]] = {
@@ -45,7 +29,6 @@ ACTIVATIONS: dict[str, tuple[str, dict[str, float]]] = {
     "HardSwish": ("hard_swish", {}),
     "Gelu": ("gelu", {}),
 }
-CLAMPS = {"Relu", "Clip"}
 
 
 @dataclass(frozen=True)

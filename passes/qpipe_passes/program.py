@@ -15,7 +15,7 @@ from qpipe_dialect.packing import pack
 from qpipe_dialect.store import WeightStore
 from qpipe_dialect.tensors import tensor_type
 from qpipe_passes import onnx_ops
-from qpipe_passes.graph import is_constant, name_of, node_name, producer
+from qpipe_passes.graph import defining_op, is_constant, name_of, node_name
 from qpipe_passes.numerics.hessians import Hessian, Reading
 from qpipe_passes.numerics.statistics import Statistics
 from qpipe_passes.onnx_ops import view
@@ -121,7 +121,7 @@ class Program:
 
     def array(self, value: ir.Value) -> np.ndarray:
         """The array of a value that is known to be constant."""
-        op = producer(value)
+        op = defining_op(value)
         if isinstance(op, onnx_ops.Constant):
             return np.asarray(op.value)
         if isinstance(op, onnx_ops.Transpose):

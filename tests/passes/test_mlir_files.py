@@ -9,6 +9,7 @@ from filecheck.matcher import Matcher
 from filecheck.options import parse_argv_options
 
 from command_line import command
+from qpipe_passes import pipeline
 
 HERE = Path(__file__).parent
 FILES = sorted(HERE.glob("*/*.mlir"))
@@ -31,3 +32,10 @@ def test_file(path, tmp_path):
         assert result.code == 0, result.err
         (output := tmp_path / "output.mlir").write_text(result.out)
         assert Matcher.from_opts(parse_argv_options([*check, "--input-file", str(output)])).run() == 0, result.out
+
+
+@pytest.mark.parametrize("name", pipeline.PASSES)
+def test_each_pass_has_a_file_that_runs_it(name):
+    (path,) = (path for path in FILES if path.stem == name)
+    pipelines = [arguments[arguments.index("--passes") + 1] for arguments, _ in run_lines(path)]
+    assert any(step.name == name for text in pipelines for step in pipeline.parse(text))
