@@ -21,7 +21,7 @@ from qpipe_dialect.context import ir_context
 from qpipe_dialect.errors import Error
 from qpipe_dialect.tensors import dtype_of
 from qpipe_passes import pipeline
-from qpipe_passes.graph import kind, node_name
+from qpipe_passes.graph import node_name
 from qpipe_passes.lower.lower import Lower
 from qpipe_passes.program import Program
 
@@ -30,13 +30,18 @@ _CALLS = 15
 
 @dataclass(frozen=True)
 class NodeTime:
-    """A fused op goes by the name of its first node. `sums` is "integer", "float", or empty if it multiplies little."""
+    """A fused op goes by the name of its first node."""
 
     node: str
     kernel: str
-    sums: str
+    sums: str  # the accumulator, by the name that the JSON has
     ms: float
     multiplies: int
+
+    @property
+    def accumulator(self) -> str:
+        """It is "integer", "float", or empty if the node multiplies little."""
+        return self.sums
 
 
 def _tool(name: str, *arguments: str) -> str:
@@ -78,7 +83,7 @@ def dispatch_times(compiled: Compiled, inputs: Mapping[str, np.ndarray], threads
 def _our_launches(fused: Program, target: Target) -> Iterator[tuple[str, str]]:
     lowered = pipeline.run(fused, ["layout", Lower(target.isa)])  # its ops live only as long as it does
     for op in lowered.all_ops():
-        if kind(op) == "flow.dispatch":
+        if op.operation.name == "flow.dispatch":
             yield op.attributes["entry_points"][0].value[-1], node_name(op)
 
 
@@ -103,7 +108,7 @@ def profile(fused: Program, target: Target, inputs: Mapping[str, np.ndarray], th
             for kernel, node in _our_launches(fused, target):
                 nodes[kernel].append(node)
             products = {node_name(op): op for op in fused.all_ops() if multiplies(op)}
-            sums = {
+            kinds = {
                 name: "float" if dtype_of(op.operands[0]).kind == "f" else "integer" for name, op in products.items()
             }
             counts = {name: multiplies(op) for name, op in products.items()}
@@ -118,6 +123,6 @@ def profile(fused: Program, target: Target, inputs: Mapping[str, np.ndarray], th
             times[nodes[kernel][at % len(nodes[kernel])], kernel.rpartition("_")[0]] += ms
     rows, seen = [], set()
     for (node, kernel), ms in sorted(times.items(), key=lambda item: -item[1]):
-        rows.append(NodeTime(node, kernel, sums.get(node, ""), ms, 0 if node in seen else counts.get(node, 0)))
+        rows.append(NodeTime(node, kernel, kinds.get(node, ""), ms, 0 if node in seen else counts.get(node, 0)))
         seen.add(node)
     return rows

@@ -80,14 +80,14 @@ class Benchmark:
 
     def _node_lines(self) -> list[str]:
         total = sum(each.ms for each in self.nodes) or 1.0
-        rows = [["node", "kernel", "sums", "ms", "share"]]
+        rows = [["node", "kernel", "accumulator", "ms", "share"]]
         for each in self.nodes[:_SHOWN_NODES]:
-            rows.append([each.node, each.kernel, each.sums, f"{each.ms:.3f}", f"{each.ms / total:.1%}"])
+            rows.append([each.node, each.kernel, each.accumulator, f"{each.ms:.3f}", f"{each.ms / total:.1%}"])
         if rest := self.nodes[_SHOWN_NODES:]:
             ms = sum(each.ms for each in rest)
             rows.append([f"{len(rest)} more, which --json lists", "", "", f"{ms:.3f}", f"{ms / total:.1%}"])
-        integer = sum(each.ms for each in self.nodes if each.sums == "integer")
-        return ["", *aligned(rows), f"Ops with integer sums take {integer / total:.0%} of the time."]
+        integer = sum(each.ms for each in self.nodes if each.accumulator == "integer")
+        return ["", *aligned(rows), f"Ops with integer accumulators take {integer / total:.0%} of the time."]
 
     def __str__(self) -> str:
         shapes = ", ".join(f"{name} {list(shape)}" for name, shape in self.shapes.items())

@@ -12,6 +12,7 @@ from pyqpipe.model.index_bounds import lookups
 from pyqpipe.session.compiled import FORMAT, Compiled
 from qpipe_dialect import ops
 from qpipe_dialect.attributes import read, write
+from qpipe_dialect.base import Op
 from qpipe_dialect.context import ir_context
 from qpipe_dialect.errors import Error
 from qpipe_dialect.tensors import dtype_of, is_tensor
@@ -19,6 +20,7 @@ from qpipe_passes import pipeline
 from qpipe_passes.graph import NAMES, is_constant, kind, node_name
 from qpipe_passes.lower.iree_ops import PARAMETER_SCOPE
 from qpipe_passes.lower.portable.narrow import NarrowIntegers
+from qpipe_passes.onnx_ops import OnnxOp
 from qpipe_passes.program import PARAMETERS, Program
 
 _FLAGS = (
@@ -64,7 +66,7 @@ def build(fused: Program, target: Target, *, plain: bool = False) -> Compiled:
             program = _lowered(fused, target, plain)
             # IREE has another version of MLIR, and the generic form is the one that does not change.
             source.write_text(program.module.get_asm(enable_debug_info=True, print_generic_op_form=True), "utf-8")
-            op_types = {node_name(op): kind(op) for op in program.all_ops() if op.operation.name == "torch.operator"}
+            op_types = {node_name(op): op.op_type for op in program.all_ops() if isinstance(op, OnnxOp)}
         program.store.save(weights, "")
         notices = program.notices
         del program  # frees the packed weights before IREE reads them
@@ -100,7 +102,7 @@ def _lowered(fused: Program, target: Target, plain: bool) -> Program:
     _notice_clamped_indices(program)
     program = pipeline.run(program, backend.lowering(target, plain=plain))
     for op in program.all_ops():
-        if kind(op).startswith("qpipe."):  # it would crash IREE
+        if isinstance(op, Op):  # it would crash IREE
             raise Error(f"{node_name(op)} is a {kind(op)}, which has no lowering here. Leave it out in the recipe.")
         write(op, NAMES, None)
     about = {

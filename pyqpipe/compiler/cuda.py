@@ -21,7 +21,7 @@ def _cuda(architecture: int, portable: bool = False) -> Target:
     flags = (
         "--iree-hal-target-device=cuda",
         f"--iree-cuda-target=sm_{base}",
-        "--iree-codegen-llvmgpu-use-reduction-vector-distribution=false",  # it has given wrong sums on real GPUs
+        "--iree-codegen-llvmgpu-use-reduction-vector-distribution=false",  # it has given wrong results on real GPUs
     )
     if portable:
         return Target(f"cuda:sm_{architecture}-portable", flags)

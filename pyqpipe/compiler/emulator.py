@@ -7,7 +7,6 @@ import tempfile
 from collections.abc import Mapping
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -39,7 +38,7 @@ class Emulator:
     def __init__(self, compiled: Compiled, processor: str = "neoverse-n1") -> None:
         self._compiled, self._processor = compiled, processor
 
-    def run(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    def run(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         signature = self._compiled.signature
         command = [QEMU, "-cpu", self._processor, "-L", str(_LIBRARIES), str(_TOOL), "--device=local-sync"]
         command += [f"--module={self._compiled.path.resolve()}", f"--function={ENTRY_POINT}"]

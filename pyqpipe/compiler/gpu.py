@@ -5,8 +5,8 @@ from abc import abstractmethod
 from pyqpipe.compiler.backend import Backend, Place, Target
 from pyqpipe.session.drivers import GpuDriver
 from qpipe_passes.base import Pass
-from qpipe_passes.graph import kind
 from qpipe_passes.lower.portable.averages import LowerAverages
+from qpipe_passes.onnx_ops import OnnxOp
 from qpipe_passes.program import Program
 
 _WRONG_ON_GPUS = {"AveragePool", "Conv", "ConvTranspose", "LpPool", "MaxPool"}  # where the fuse stage leaves one
@@ -20,7 +20,7 @@ class Gpu(Backend):
 
     def give_notices(self, program: Program, target: Target) -> None:
         for op in program.all_ops():
-            if (name := kind(op)) in _WRONG_ON_GPUS:
+            if isinstance(op, OnnxOp) and (name := op.op_type) in _WRONG_ON_GPUS:
                 program.notice(op, f"IREE's own {name} is used, which has been wrong on GPUs. Validate on the device")
 
     @abstractmethod

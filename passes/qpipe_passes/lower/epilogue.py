@@ -1,13 +1,13 @@
-"""The elementwise steps that follow a sum: one formula, in one order, for every target."""
+"""The elementwise steps that follow an accumulator: one formula, in one order, for every target."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 
 from qpipe_dialect.records import BINARY_STEPS, MIN_SCALE, Quantization, Step
 from qpipe_passes.lower import functions
-from qpipe_passes.lower.expr import Expr, Operand, intrinsic, maximum, minimum, product, select
+from qpipe_passes.lower.expr import Expr, Index, Operand, intrinsic, maximum, minimum, product, select
 
 # Lowering puts these before an integer op's own steps.
 ADD_ROW_SUMS = Step("add_row_sums")  # adds an extra operand times the sum of the row's codes
@@ -16,7 +16,16 @@ TO_FLOAT = Step("to_float")
 MUL_ROW_SCALES = Step("mul_row_scales")
 
 
-def row_parameters(run_time: Sequence[Any], result: Any, row: Expr) -> dict[Step, Expr]:
+class Memory(Protocol):
+    """A kernel's buffer."""
+
+    @property
+    def shape(self) -> tuple[Index, ...]: ...
+
+    def __getitem__(self, offset: Index) -> Expr: ...
+
+
+def row_parameters(run_time: Sequence[Memory], result: Memory, row: Expr) -> dict[Step, Expr]:
     """One row's run-time zero point and scale, if there are any, from a kernel's buffers."""
     steps = zip((ADD_ROW_ZERO_POINTS, MUL_ROW_SCALES), run_time, strict=False)
     return {step: each[row // product(result.shape[len(each.shape) : -1])] for step, each in steps}
@@ -34,7 +43,7 @@ def _rounded(x: Expr, reciprocal: Operand, low: Operand, high: Operand) -> Expr:
 
 
 def _steps_from_zero(x: Expr, quantization: Quantization) -> Expr:
-    ends: list[Any] = [end - quantization.zero_point for end in quantization.limits]  # a kernel's may be computed
+    ends: list[Index] = [end - quantization.zero_point for end in quantization.limits]  # a kernel's may be computed
     low, high = (end.astype(np.float32) if isinstance(end, Expr) else float(end) for end in ends)
     return _rounded(x, quantization.reciprocal, low, high)
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from torch_mlir import ir
 
@@ -42,7 +41,7 @@ _LINALG: dict[type, Callable[..., Tensor | list[Tensor]]] = {
     ops.Conv: contraction.lower_contraction,
     ops.MaxPool: windows.lower_max_pool,
 }
-_EXPANSIONS: dict[type, Callable[[Any], list[ir.Value]]] = {
+_EXPANSIONS: dict[type, Callable[..., list[ir.Value]]] = {
     ops.LayerNorm: expand.expand_layer_norm,
     ops.Attention: expand.expand_attention,
 }
@@ -106,7 +105,7 @@ class Lower(Pass):
             if isinstance(op, (ops.Weight, *ops.CONSTEXPR)):
                 readers = [user for user in users(op.output) if not isinstance(user, ops.CONSTEXPR)]
                 if readers and isinstance(op, ops.CONSTEXPR):
-                    reader = "a fused op" if kind(readers[0]).startswith("torch_c.") else kind(readers[0])
+                    reader = "a fused op" if readers[0].operation.name.startswith("torch_c.") else kind(readers[0])
                     program.notice(op, f"is decoded in full on each call, since {reader} reads it")
                 if readers:
                     with before(op):

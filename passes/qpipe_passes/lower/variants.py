@@ -7,13 +7,12 @@ the lowest one, and the kernels of the others carry their own processor features
 import functools
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from torch_mlir import ir
+from torch_mlir.dialects import func
 
 from qpipe_dialect.attributes import write
-from qpipe_passes.graph import kind
 from qpipe_passes.lower import iree_ops
 from qpipe_passes.lower.cpu.isa import Isa
 from qpipe_passes.lower.expr import Expr, constant, mlir_type, select
@@ -44,7 +43,7 @@ def _choose_at_load(lowering: Lowering, faster: Sequence[Isa]) -> None:
             iree_ops.create("util.return", [_chosen().value])
 
 
-def _move_graph(function: Any, arguments: Sequence[ir.Value], block: ir.Block) -> None:
+def _move_graph(function: ir.OpView, arguments: Sequence[ir.Value], block: ir.Block) -> None:
     body = function.regions[0].blocks[0]
     for old, new in zip(body.arguments, arguments, strict=True):
         old.replace_all_uses_with(new)
@@ -78,9 +77,9 @@ def split(lowering: Lowering, faster: Sequence[Isa]) -> None:
     _move_graph(copies[0], body.arguments, block)
 
 
-def isa_name_at(op: Any) -> str | None:
+def isa_name_at(op: ir.OpView) -> str | None:
     """The faster instruction set in whose branch `op` lies, if any."""
-    while kind(parent := op.parent.opview) != "func.func":
+    while not isinstance(parent := op.parent.opview, func.FuncOp):
         if "qpipe.isa" in parent.attributes and op.operation.block == parent.regions[0].blocks[0]:
             return str(parent.attributes["qpipe.isa"].value)
         op = parent
@@ -91,7 +90,7 @@ def mark_kernels(lowering: Lowering, faster: Sequence[Isa]) -> None:
     """LLVM compiles a function for the processor that its attributes name."""
     isas = {name: kernel.isa for (kernel, _), name in lowering.kernels.items() if kernel.isa in faster}
     for op in lowering.program.module.regions[0].blocks[0]:
-        if kind(op) == "stream.executable" and (isa := isas.get(op.attributes["sym_name"].value)):
+        if op.operation.name == "stream.executable" and (isa := isas.get(op.attributes["sym_name"].value)):
             (function,) = op.regions[0].blocks[0].operations[1].regions[0].blocks[0]
             features = ",".join(f"+{feature}" for feature in isa.features)
             write(function, "passthrough", [["target-cpu", isa.processor], ["target-features", features]])

@@ -1,6 +1,7 @@
 """Tables whose entries have a scale for each block along the depth, on every lowering, against plain NumPy."""
 
 import functools
+import os
 from dataclasses import dataclass
 
 import numpy as np
@@ -37,6 +38,15 @@ FORMS = {
     "convolution": Form(6, 2, 16, table=np.float32, taps=2),
     "odd_blocks": Form(2, 3, 6),
 }
+# What `make test` takes, since the emulated instructions are slow to compile. `make test-matrix` takes all.
+QUICK = {
+    "avx2": FORMS,
+    "avx512-vnni": ["tied_float32_three_bits"],
+    "arm-dotprod": [],
+    "sm_80": ["tied_one_row"],
+    "portable": ["tied_one_row"],
+}
+RUNS = dict.fromkeys(QUICK, FORMS) if os.environ.get("PYQPIPE_FULL_MATRIX") else QUICK
 
 
 def weight_of(cases, form, shape):
@@ -85,9 +95,9 @@ def made(*names):
     return cases, expected
 
 
-@pytest.mark.parametrize("isa", ["avx2", "avx512-vnni", "sm_80", "portable"])
+@pytest.mark.parametrize("isa", [isa for isa, names in RUNS.items() if names])
 def test_products_and_rows_are_those_of_numpy(isa):
-    cases, expected = made(*FORMS)
+    cases, expected = made(*RUNS[isa])
     compiled = emulated(cases.program) if isa == "sm_80" else cases.compile(isa)
     for name, actual in Session(compiled, 2).run(cases.inputs).items():
         if name.endswith(".rows"):
@@ -95,7 +105,7 @@ def test_products_and_rows_are_those_of_numpy(isa):
         else:
             np.testing.assert_allclose(actual, expected[name], 0, 2e-6 * np.abs(expected[name]).max(), err_msg=name)
     slow = {notice.partition(":")[0] for notice in compiled.notices if "decoded" in notice}
-    assert slow == ({"odd_blocks"} if isa == "sm_80" else set())
+    assert slow == ({"odd_blocks"} & set(RUNS[isa]) if isa == "sm_80" else set())
 
 
 @pytest.mark.parametrize(

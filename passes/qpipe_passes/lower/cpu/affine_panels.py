@@ -10,7 +10,7 @@ from qpipe_dialect.packing import pack
 from qpipe_passes.lower.control import fold, for_
 from qpipe_passes.lower.cpu.decoding import DecodingPanels, Scaling, pack_fields
 from qpipe_passes.lower.cpu.memory import Buffer
-from qpipe_passes.lower.cpu.panels import Totals
+from qpipe_passes.lower.cpu.panels import Accumulators
 from qpipe_passes.lower.expr import Expr, Index, constant, fma, index, vector_of
 from qpipe_passes.lower.tensor import Tensor
 
@@ -25,7 +25,7 @@ class AffineScaling(Scaling):
     def weights(self, decoded: Expr, number: int, step: int) -> Expr:
         return (decoded - self.zero_points[number] * self.factors[step]) * self.scales[number]
 
-    def add(self, totals: Totals, partial: Totals, row_sum: Callable[[], Expr]) -> Totals:
+    def add(self, totals: Accumulators, partial: Accumulators, row_sum: Callable[[], Expr]) -> Accumulators:
         row, parts = row_sum(), zip(totals, partial, self.scales, self.zero_points, strict=True)
         return [fma(fma(zero, 0.0 - row, own), scale, total) for total, own, scale, zero in parts]
 

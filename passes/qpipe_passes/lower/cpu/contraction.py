@@ -16,7 +16,7 @@ from qpipe_passes.lower.control import branch, fold, for_
 from qpipe_passes.lower.cpu.kernel import Kernel, share
 from qpipe_passes.lower.cpu.loader import Loader
 from qpipe_passes.lower.cpu.memory import CACHE_LINE, Buffer, on_stack
-from qpipe_passes.lower.cpu.panels import Panels, Tile, Totals
+from qpipe_passes.lower.cpu.panels import Accumulators, Panels, Tile
 from qpipe_passes.lower.cpu.results import store_results
 from qpipe_passes.lower.cpu.tiling import FEW_ROWS
 from qpipe_passes.lower.expr import Expr, Index, ceil_div, constant, maximum, minimum, product, round_up, select
@@ -119,8 +119,8 @@ class ContractionKernel(Kernel):
         def column_of(group: Expr, panel: Expr) -> Expr:
             return panel * width + (0 if self.batched else group * self.columns)
 
-        def store(sums: Totals, top: Expr, first: Expr, count: Index, group: Expr, panel: Expr) -> None:
-            for position, total in enumerate(sums):
+        def store(accumulators: Accumulators, top: Expr, first: Expr, count: Index, group: Expr, panel: Expr) -> None:
+            for position, total in enumerate(accumulators):
                 totals[position * self.isa.lanes] = total
             column = column_of(group, panel)
             own_extras = [extra + group * self.columns for extra in extras] if self.batched else extras
@@ -156,7 +156,7 @@ class ContractionKernel(Kernel):
                 def row_by_row() -> None:
                     with for_(0, count) as row:
                         store(
-                            self.panels.row_sums(weights, number, self._tile(scratch, row, 1)),
+                            self.panels.accumulate_row(weights, number, self._tile(scratch, row, 1)),
                             top,
                             row,
                             1,
@@ -174,9 +174,9 @@ class ContractionKernel(Kernel):
                         )
                         like_result = [each for each in (result, *extras) if len(each.shape) > 1]
                         self._prefetch(like_result, top + first, height, column_of(group, panel))
-                        sums = self.panels.sums(
+                        accumulators = self.panels.accumulate(
                             weights, number, spare, loaded, tile, self.tiles if isinstance(rows, int) else tiles
                         )
-                        store(sums, top, first, height, group, panel)
+                        store(accumulators, top, first, height, group, panel)
 
                 branch(few, row_by_row, in_tiles)

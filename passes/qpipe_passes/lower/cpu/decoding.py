@@ -13,7 +13,7 @@ import numpy as np
 
 from qpipe_passes.lower.control import fold, for_
 from qpipe_passes.lower.cpu.memory import CACHE_LINE, Buffer
-from qpipe_passes.lower.cpu.panels import AHEAD, Panels, Tile, Totals
+from qpipe_passes.lower.cpu.panels import AHEAD, Accumulators, Panels, Tile
 from qpipe_passes.lower.expr import Expr, Index, constant, fma
 
 _CHAINS = 8  # independent accumulators that keep the multipliers busy
@@ -94,18 +94,18 @@ class DecodingPanels(Panels):
                         weights = scaling.weights(vector, number, offset) if scaling else vector
                         scratch.view(np.float32)[(step + offset) * self.width + number * self.isa.lanes] = weights
 
-    def sums(
+    def accumulate(
         self, buffers: Sequence[Buffer], panel: Expr, scratch: Buffer, tile: Tile, number: Expr, tiles: Index
-    ) -> Totals:
+    ) -> Accumulators:
         return self.multiply(scratch.view(np.float32), tile, None, 0)
 
-    def row_sums(self, buffers: Sequence[Buffer], panel: Expr, tile: Tile) -> Totals:
+    def accumulate_row(self, buffers: Sequence[Buffer], panel: Expr, tile: Tile) -> Accumulators:
         [row] = tile.rows(0)
         zero, chains = constant(0, np.float32, self.isa.lanes), max(1, _CHAINS // self.vectors)
         stride = self.run * math.gcd(self.block // self.run, max(1, 32 // self.run))
 
-        def add_block(block: Expr, totals: Totals) -> Totals:
-            def add_runs(first: Expr, partial: Totals) -> Totals:
+        def add_block(block: Expr, totals: Accumulators) -> Accumulators:
+            def add_runs(first: Expr, partial: Accumulators) -> Accumulators:
                 for start in range(0, stride, self.run):
                     step = block * self.block + first + start
                     for offset, vectors in enumerate(self._run_at(buffers, panel, step)):
@@ -132,6 +132,6 @@ class Scaling:
         """From a vector of that step of a run."""
         return decoded * self.scales[number]
 
-    def add(self, totals: Totals, partial: Totals, row_sum: Callable[[], Expr]) -> Totals:
+    def add(self, totals: Accumulators, partial: Accumulators, row_sum: Callable[[], Expr]) -> Accumulators:
         """Adds the accumulators of one block. `row_sum` reads what `arrange` has put behind the row for it."""
         return [fma(own, scale, total) for total, own, scale in zip(totals, partial, self.scales, strict=True)]

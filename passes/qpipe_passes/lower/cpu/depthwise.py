@@ -20,7 +20,7 @@ _UNROLLED = 9  # dot products
 
 
 def _order(isa: Isa, dot: Dot) -> np.ndarray:
-    """The channel in each lane of the sums. x86 interleaves fast only within 128 bits, so taps are woven that way."""
+    """The channel in each accumulator lane. x86 interleaves fast only within 128 bits, so taps are woven that way."""
     return np.arange(_VECTORS * isa.lanes).reshape(-1, isa.lanes // 4, dot.depth, 4).transpose(0, 2, 1, 3).reshape(-1)
 
 
@@ -73,7 +73,7 @@ class DepthwiseKernel(Kernel):
         """The taps' addresses, and one tap of padding."""
         return self._table_bytes + 4 * self.loader.channels
 
-    def _sums(self, table: Buffer, dtype: np.dtype, weights: Buffer, channel: Index, count: int) -> Expr:
+    def _accumulate(self, table: Buffer, dtype: np.dtype, weights: Buffer, channel: Index, count: int) -> Expr:
         dot, lanes, groups = self.dot, self.isa.lanes, ceil_div(self.loader.taps, self.dot.depth)
         width = lanes * dot.depth  # channels in one register of a tap
 
@@ -85,11 +85,11 @@ class DepthwiseKernel(Kernel):
                     [as_type(tap.load_padded(at, min(count - at, width), width), dot.row_type) for tap in taps]
                 )
             own = weights + (channel * groups + group * _VECTORS * lanes) * dot.depth
-            sums = [
+            added = [
                 dot.multiply(self.isa, total, x, own.load(number * width, width).astype(dot.weight_type))
                 for number, (total, x) in enumerate(zip(totals, woven, strict=False))
             ]
-            return sums + totals[len(sums) :]
+            return added + totals[len(added) :]
 
         totals = [constant(0, dot.accumulator, lanes)] * _VECTORS
         if groups > _UNROLLED:
@@ -111,7 +111,7 @@ class DepthwiseKernel(Kernel):
             self.loader.point(source, result, row, 0, table, padding)
 
             def run(channel: Index, count: int) -> None:
-                sums = self._sums(table, source.dtype, weights, channel, count)
-                store_results(self.isa, sums, self.steps, extras, result, row, channel, of_row)
+                totals = self._accumulate(table, source.dtype, weights, channel, count)
+                store_results(self.isa, totals, self.steps, extras, result, row, channel, of_row)
 
             in_chunks(channels, _VECTORS * self.isa.lanes, run)

@@ -1,7 +1,6 @@
 """Memory, as a kernel sees it. Plain pointers take far less IR than memrefs, and can be kept in tables."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -19,7 +18,7 @@ _LARGEST_LITERAL = 2**27
 class Buffer:
     """A tensor's memory, addressed by flat offsets in elements."""
 
-    pointer: Any
+    pointer: ir.Value
     dtype: np.dtype
     shape: tuple[Index, ...] = ()
 

@@ -13,7 +13,7 @@ from qpipe_passes.lower.cpu.memory import CACHE_LINE, Buffer
 from qpipe_passes.lower.expr import INDEX, Expr, Index, ceil_div, constant, index, select, vector_of
 from qpipe_passes.lower.tensor import Tensor
 
-Totals = list[Expr]  # accumulators, row by row, one for each vector of the panel
+Accumulators = list[Expr]  # row by row, one for each vector of the panel
 
 AHEAD = 2048  # bytes between a prefetch and its use, in weights that are read only once
 _LONG_LOOP = 16  # dot products that make a loop's own cost small
@@ -86,7 +86,7 @@ class Panels:
         word = row if self.dot.depth == 1 else row.view(np.int32)
         return word[step].broadcast(self.isa.lanes).view(self.dot.row_type)
 
-    def multiply(self, weights: Buffer, tile: Tile, ahead: Buffer | None, pace: Index) -> Totals:
+    def multiply(self, weights: Buffer, tile: Tile, ahead: Buffer | None, pace: Index) -> Accumulators:
         """While it works, it prefetches `pace` bytes for each step, starting at `ahead`."""
         count, steps, accumulators = (
             self.isa.lanes * self.dot.depth,
@@ -97,10 +97,10 @@ class Panels:
             factor for factor in (4, 2, 1) if steps % factor == 0 and (factor - 1) * accumulators < _LONG_LOOP
         )
 
-        def add_tap(tap: Expr, totals: Totals) -> Totals:
+        def add_tap(tap: Expr, totals: Accumulators) -> Accumulators:
             rows = tile.rows(tap)
 
-            def advance(first: Expr, totals: Totals) -> Totals:
+            def advance(first: Expr, totals: Accumulators) -> Accumulators:
                 done = tap * steps + first
                 if ahead is not None:
                     lines = ceil_div(unroll * pace, CACHE_LINE) if isinstance(pace, int) else unroll
@@ -121,19 +121,19 @@ class Panels:
         zeros = [constant(0, self.dot.accumulator, self.isa.lanes)] * accumulators
         return add_tap(index(0), zeros) if tile.taps == 1 else fold(0, tile.taps, 1, zeros, add_tap)
 
-    def sums(
+    def accumulate(
         self, buffers: Sequence[Buffer], panel: Expr, scratch: Buffer, tile: Tile, number: Expr, tiles: Index
-    ) -> Totals:
-        """Of one tile of rows, out of `tiles`. Between them, the tiles prefetch the next panel."""
+    ) -> Accumulators:
+        """The accumulators of one tile of rows, out of `tiles`. Between them, the tiles prefetch the next panel."""
         size = self.steps * self.width * self.dot.depth
         weights = buffers[0] + panel * size
         pace = (tiles + (self.width * self.dot.depth * weights.dtype.itemsize - 1)) // tiles
         ahead = AHEAD if isinstance(tiles, int) and tiles == 1 else size * weights.dtype.itemsize
         return self.multiply(weights, tile, weights.view(np.int8) + (number * (pace * self.steps) + ahead), pace)
 
-    def row_sums(self, buffers: Sequence[Buffer], panel: Expr, tile: Tile) -> Totals:
+    def accumulate_row(self, buffers: Sequence[Buffer], panel: Expr, tile: Tile) -> Accumulators:
         """Of a single row, with no `prepare` before it."""
-        return self.sums(buffers, panel, buffers[0], tile, index(0), 1)
+        return self.accumulate(buffers, panel, buffers[0], tile, index(0), 1)
 
 
 def risky_pairs(weights: np.ndarray) -> np.ndarray:
@@ -163,12 +163,16 @@ class PanelsWithExtras(Panels):
         starts = count + np.searchsorted(panel * self.vectors + vector, np.arange(count))
         return packed, np.concatenate([starts, entries]).astype(np.uint32)
 
-    def sums(
+    def accumulate(
         self, buffers: Sequence[Buffer], panel: Expr, scratch: Buffer, tile: Tile, number: Expr, tiles: Index
-    ) -> Totals:
-        totals, entries, rows = super().sums(buffers, panel, scratch, tile, number, tiles), buffers[1], tile.rows(0)
+    ) -> Accumulators:
+        totals, entries, rows = (
+            super().accumulate(buffers, panel, scratch, tile, number, tiles),
+            buffers[1],
+            tile.rows(0),
+        )
 
-        def extra(at: Expr, column: Totals) -> Totals:
+        def extra(at: Expr, column: Accumulators) -> Accumulators:
             entry, positions = entries + at, vector_of(np.arange(4 * self.isa.lanes, dtype=np.int8))
             weights = select(positions.equals(entry.view(np.int8)[1]), entry.view(np.int8)[0], 0)
             step = entry.view(np.uint16)[1].astype(INDEX)

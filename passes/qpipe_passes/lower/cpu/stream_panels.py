@@ -13,7 +13,7 @@ from qpipe_passes.lower.control import fold
 from qpipe_passes.lower.cpu import fields
 from qpipe_passes.lower.cpu.isa import FLOAT
 from qpipe_passes.lower.cpu.memory import Buffer
-from qpipe_passes.lower.cpu.panels import AHEAD, Panels, Tile, Totals
+from qpipe_passes.lower.cpu.panels import AHEAD, Accumulators, Panels, Tile
 from qpipe_passes.lower.expr import INDEX, Expr, Index, constant, select, set_bits, vector_of
 
 
@@ -83,8 +83,12 @@ class StreamPanels(Panels):
         return vectors, first
 
     def _each_step(
-        self, buffers: Sequence[Buffer], panel: Expr, totals: Totals, use: Callable[[Expr, Totals, Totals], Totals]
-    ) -> Totals:
+        self,
+        buffers: Sequence[Buffer],
+        panel: Expr,
+        totals: Accumulators,
+        use: Callable[[Expr, Accumulators, Accumulators], Accumulators],
+    ) -> Accumulators:
         """Hands `use` each step's weights in the form that the dot product takes."""
         parts, size = dict(zip(self.parts, buffers, strict=True)), 32 // self.dot.depth
 
@@ -103,20 +107,20 @@ class StreamPanels(Panels):
         return fold(0, self.steps, 1, [first, *totals], advance)[1:]
 
     def prepare(self, buffers: Sequence[Buffer], panel: Expr, scratch: Buffer) -> None:
-        def store(step: Expr, vectors: Totals, _: Totals) -> Totals:
+        def store(step: Expr, vectors: Accumulators, _: Accumulators) -> Accumulators:
             for number, vector in enumerate(vectors):
                 scratch[4 * (step * self.width + number * self.isa.lanes)] = vector
             return []
 
         self._each_step(buffers, panel, [], store)
 
-    def sums(
+    def accumulate(
         self, buffers: Sequence[Buffer], panel: Expr, scratch: Buffer, tile: Tile, number: Expr, tiles: Index
-    ) -> Totals:
+    ) -> Accumulators:
         return self.multiply(scratch.view(self.dot.weight_type), tile, None, 0)
 
-    def row_sums(self, buffers: Sequence[Buffer], panel: Expr, tile: Tile) -> Totals:
-        def add(step: Expr, vectors: Totals, totals: Totals) -> Totals:
+    def accumulate_row(self, buffers: Sequence[Buffer], panel: Expr, tile: Tile) -> Accumulators:
+        def add(step: Expr, vectors: Accumulators, totals: Accumulators) -> Accumulators:
             x = self.row_vector(tile.rows(0)[0], step)
             return [self.dot.multiply(self.isa, total, x, each) for total, each in zip(totals, vectors, strict=True)]
 

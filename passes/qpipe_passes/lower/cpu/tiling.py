@@ -5,7 +5,7 @@ from qpipe_passes.lower.expr import Index, ceil_div, round_up
 
 FEW_ROWS = 3  # up to here, decoding a weight again for each row beats storing it decoded
 _TALLEST = 12
-_MOST_SUMS = 24  # more hide no more latency, and their rows' addresses no longer fit in registers
+_MOST_ACCUMULATORS = 24  # more hide no more latency, and their rows' addresses no longer fit in registers
 _SMALL_WEIGHTS = 128 << 10  # these stay in a core's own cache from one block to the next
 _SMALL_BLOCK = 16 << 10
 _LARGE_BLOCK = 32 << 10  # for each lane: processors with wider vectors have larger caches
@@ -33,7 +33,7 @@ def fitted_vectors(isa: Isa, dot: Dot, columns: int, rows: Index) -> int:
 
 def tile_rows(isa: Isa, dot: Dot, vectors: int, rows: Index) -> int:
     """The height with the least work, counting the rows that the last tile repeats and the loads of weights."""
-    tallest = min(_TALLEST, (isa.registers - vectors - 1 - dot.spare) // vectors, _MOST_SUMS // vectors)
+    tallest = min(_TALLEST, (isa.registers - vectors - 1 - dot.spare) // vectors, _MOST_ACCUMULATORS // vectors)
     if not isinstance(rows, int):
         return tallest
     return min(range(1, tallest + 1), key=lambda height: ceil_div(rows, height) * (height + 0.5))

@@ -4,20 +4,22 @@ A wide access at a misaligned address faults on a GPU, so kernels must know.
 """
 
 import math
-from typing import Any
+from collections.abc import Iterable
 
 from torch_mlir import ir
 
 from qpipe_dialect.tensors import dtype_of, is_tensor, shape_of
-from qpipe_passes.graph import kind, producer, users
+from qpipe_passes.graph import producer, users
 from qpipe_passes.lower.cuda.block import WIDEST
 from qpipe_passes.lower.tensor import Tensor
+from qpipe_passes.onnx_ops import Concat, OnnxOp
 
+_TO_BUILTIN = "torch_c.to_builtin_tensor"
 _PARTS = {"Slice", "Split", "Gather", "GatherND", "Pad", "CenterCropPad"}
 _PLACERS = {"Pad", "CenterCropPad", "ScatterND", "ScatterElements", "Tile"}
 
 
-def _bytes(value: ir.Value, shape: Any) -> int:
+def _bytes(value: ir.Value, shape: Iterable[int | None]) -> int:
     """Counts a size that is not fixed as 1."""
     return math.gcd(WIDEST, dtype_of(value).itemsize * math.prod(size or 1 for size in shape))
 
@@ -32,21 +34,21 @@ def _shared_tail(part: ir.Value, whole: ir.Value) -> int:
     return _bytes(part, tail)
 
 
-def _may_vanish(op: Any, value: ir.Value) -> bool:
+def _may_vanish(op: OnnxOp, value: ir.Value) -> bool:
     """Whether the op's result may share that operand's memory: a reshape, say, or a product with 1."""
-    if op is None or op.operation.name != "torch.operator" or not all(map(is_tensor, [value, *op.results])):
+    if not all(map(is_tensor, [value, *op.results])):
         return False
     if not len(op.results) or dtype_of(value) != dtype_of(op.results[0]):
         return False
     counts = {math.prod(size or 0 for size in shape_of(each)) for each in (value, op.results[0])}
-    return len(counts) == 1 or 0 in counts or kind(op) in {"Concat", *_PARTS, *_PLACERS}
+    return len(counts) == 1 or 0 in counts or op.op_type in {"Concat", *_PARTS, *_PLACERS}
 
 
 def of_operand(tensor: Tensor) -> int:
     """In bytes."""
     conversion = producer(tensor.value)
     found, seen = WIDEST, set()
-    waiting = list(conversion.operands) if kind(conversion) == "torch_c.to_builtin_tensor" else []
+    waiting = list(conversion.operands) if conversion and conversion.operation.name == _TO_BUILTIN else []
     while waiting:
         op = producer(value := waiting.pop())
         if op is None or value in seen:
@@ -54,9 +56,10 @@ def of_operand(tensor: Tensor) -> int:
         seen.add(value)
         if len(op.regions):  # it may return anything
             found = math.gcd(found, _bytes(value, ()))
-        elif kind(op) in _PARTS:
-            found = math.gcd(found, _shared_tail(value, op.operands[0]))
-        waiting += [each for each in op.operands if _may_vanish(op, each)]
+        if isinstance(op, OnnxOp):
+            if op.op_type in _PARTS:
+                found = math.gcd(found, _shared_tail(value, op.input))
+            waiting += [each for each in op.operands if _may_vanish(op, each)]
     return found
 
 
@@ -64,12 +67,12 @@ def of_result(value: ir.Value) -> int:
     found, waiting, seen = WIDEST, [value], set()
     while waiting:
         for op in users(value := waiting.pop()):
-            if op in seen or not _may_vanish(op, value):
+            if op in seen or not isinstance(op, OnnxOp) or not _may_vanish(op, value):
                 continue
             seen.add(op)
-            if kind(op) == "Concat":
+            if isinstance(op, Concat):
                 found = math.gcd(found, *(_bytes(each, shape_of(each)) for each in op.operands))
-            elif kind(op) in _PLACERS:
+            elif op.op_type in _PLACERS:
                 found = math.gcd(found, _shared_tail(value, op.results[0]))
             waiting += op.results
     return found

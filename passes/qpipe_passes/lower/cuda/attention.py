@@ -106,7 +106,7 @@ class AttentionKernel(Kernel):
             return values
 
         def advance(turn: Expr, carried: Registers) -> Registers:
-            largest, totals, sums = carried[:2], carried[2:4], [carried[4::2], carried[5::2]]
+            largest, totals, accumulators = carried[:2], carried[2:4], [carried[4::2], carried[5::2]]
             first = turn * _KEYS
             keys = [[x for at in features for x in key.load(first + line + band, at)] for band in (0, BAND)]
             own = [first + 2 * place + band + side for band in (0, BAND) for side in (0, 1)]
@@ -124,24 +124,27 @@ class AttentionKernel(Kernel):
             loaded = [[value.load(other, line * WIDTH + group) for other in own] for group in groups]
             columns = [list(band) for rows in loaded for band in zip(*rows, strict=True)]
             added = multiply_float32(block, self.mma, weights, columns, columns_fit=False)
-            sums = [
+            accumulators = [
                 [fma(old, factor, new) for old, new in zip(*pair, strict=True)]
-                for factor, *pair in zip(factors, sums, added, strict=True)
+                for factor, *pair in zip(factors, accumulators, added, strict=True)
             ]
-            return [*peaks, *totals, *(each for pair in zip(*sums, strict=True) for each in pair)]
+            return [*peaks, *totals, *(each for pair in zip(*accumulators, strict=True) for each in pair)]
 
         lowest, zero = constant(float(np.finfo(np.float32).min), np.float32), constant(0, np.float32)
         initial = [lowest] * 2 + [zero] * (2 + 4 * WIDTH * len(groups))
         carried = block.fold(ceil_div(key.count, _KEYS), initial, advance)
 
-        def write(token: Expr, feature: Expr, sums: Registers, factor: Expr) -> None:
-            values = [epilogue.apply(each * factor, self.steps) for each in sums]
+        def write(token: Expr, feature: Expr, accumulators: Registers, factor: Expr) -> None:
+            values = [epilogue.apply(each * factor, self.steps) for each in accumulators]
             result.buffer.store(result.start + token * result.stride + feature, values)
 
         for band, (token, total) in enumerate(zip(tokens, over_quad(carried[2:4], operator.add), strict=True)):
-            sums, factor = carried[4 + band :: 2], 1.0 / total
+            accumulators, factor = carried[4 + band :: 2], 1.0 / total
             for number, group in enumerate(groups):
                 for side in (0, 1):
-                    feature, own = (2 * place + side) * WIDTH + group, sums[2 * WIDTH * number + side :: 2][:WIDTH]
+                    feature, own = (
+                        (2 * place + side) * WIDTH + group,
+                        accumulators[2 * WIDTH * number + side :: 2][:WIDTH],
+                    )
                     inside = (token < result.count) & (feature < result.features)
                     branch(inside, functools.partial(write, token, feature, own, factor))

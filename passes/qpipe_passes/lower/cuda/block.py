@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -36,7 +35,7 @@ class Buffer:
     """Memory, addressed by flat offsets in elements. Each access lies at a multiple of its own size."""
 
     block: "Block"
-    memory: Any  # a memref of bytes
+    memory: ir.Value  # a memref of bytes
     dtype: np.dtype
     size: Index  # of the whole, in bytes
     shape: tuple[Index, ...] = ()
@@ -150,28 +149,28 @@ class Block:
         return loaded
 
     def mma(
-        self, mma: Mma, rows: Sequence[Registers], columns: Sequence[Registers], sums: Sequence[Registers]
+        self, mma: Mma, rows: Sequence[Registers], columns: Sequence[Registers], accumulators: Sequence[Registers]
     ) -> list[Registers]:
-        """One instruction for each fragment of rows with each fragment of columns. The sums run row by row."""
+        """One instruction for each fragment of rows with each fragment of columns. The results run row by row."""
         pairs = ((row, column) for row in rows for column in columns)
-        return [_mma(mma, *pair, each) for pair, each in zip(pairs, sums, strict=True)]
+        return [_mma(mma, *pair, each) for pair, each in zip(pairs, accumulators, strict=True)]
 
 
-def _mma(mma: Mma, row: Registers, column: Registers, sums: Registers) -> Registers:
+def _mma(mma: Mma, row: Registers, column: Registers, accumulators: Registers) -> Registers:
     def operands(words: Registers) -> list[ir.Value]:
         return [(word.broadcast(1).view(np.float16) if mma.row_type == "float16" else word).value for word in words]
 
     kind = mlir_type(mma.accumulator)
     result = nvvm.mma_sync(
-        llvm.StructType.get_literal([kind] * len(sums)),
+        llvm.StructType.get_literal([kind] * len(accumulators)),
         ir.Attribute.parse(f"#nvvm.shape<m = {BAND * mma.bands}, n = {BAND}, k = {mma.depth}>"),
         nvvm.MMALayout.row,
         nvvm.MMALayout.col,
         operands(row),
         operands(column),
-        [each.value for each in sums],
+        [each.value for each in accumulators],
         int_overflow_behavior=nvvm.MMAIntOverflow.wrapped if np.dtype(mma.accumulator).kind == "i" else None,
         multiplicand_a_ptx_type=nvvm.MMATypes[_PTX_TYPES[mma.row_type]],
         multiplicand_b_ptx_type=nvvm.MMATypes[_PTX_TYPES[mma.column_type]],
     )
-    return [Expr(llvm.extractvalue(kind, result, [at]), np.dtype(mma.accumulator)) for at in range(len(sums))]
+    return [Expr(llvm.extractvalue(kind, result, [at]), np.dtype(mma.accumulator)) for at in range(len(accumulators))]

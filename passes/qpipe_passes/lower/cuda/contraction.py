@@ -1,8 +1,8 @@
 """The kernel for matmul and convolution: a loader, packed weights, the tensor cores, and an epilogue.
 
 A block makes one tile of the result. Its threads copy rows and weights into a ring of stages in shared memory, a few
-steps ahead of the warps that multiply them. The sums then pass through shared memory too, so that each thread ends with
-adjacent columns, and the epilogue is a short loop with wide accesses.
+steps ahead of the warps that multiply them. The accumulators then pass through shared memory too, so that each thread
+ends with adjacent columns, and the epilogue is a short loop with wide accesses.
 """
 
 import functools
@@ -20,7 +20,7 @@ from qpipe_passes.lower.cuda.architectures import BAND, QUAD, SHARED_MEMORY, Mma
 from qpipe_passes.lower.cuda.block import THREADS, WIDEST, Block, Buffer, Registers, int32
 from qpipe_passes.lower.cuda.kernel import Kernel
 from qpipe_passes.lower.cuda.loader import Loader, Patch, Place, start_copies
-from qpipe_passes.lower.cuda.products import Sums
+from qpipe_passes.lower.cuda.products import Accumulators
 from qpipe_passes.lower.cuda.tiling import STEP, TILE_ROWS, Tiling
 from qpipe_passes.lower.cuda.weights import Dense
 from qpipe_passes.lower.expr import Expr, Index, ceil_div, constant, fma, minimum, product, unravel
@@ -75,7 +75,7 @@ class ContractionKernel(Kernel):
 
     @property
     def pitch(self) -> int:
-        """Of the sums in shared memory. The spare band spreads rows over the banks, and holds the sums of rows."""
+        """Of shared accumulators. The spare band spreads rows over the banks, and holds each row's sum."""
         return self.tiling.columns + BAND
 
     def grid(self, rows: Index) -> tuple[Index, int, int]:
@@ -87,8 +87,8 @@ class ContractionKernel(Kernel):
     def emit(self, block: Block, inputs: list[Buffer], outputs: list[Buffer]) -> None:
         weights, rest = inputs[1 : 1 + self.weight_buffers], inputs[1 + self.weight_buffers :]
         run_time, extras = (rest[:2], rest[2:]) if epilogue.MUL_ROW_SCALES in self.steps else ([], rest)
-        sum_bytes = 4 * self.tiling.warps_deep * self.tiling.warps_down * TILE_ROWS * self.pitch
-        shared = block.shared(max(self.stages * self.stage_bytes, sum_bytes))
+        staged_bytes = 4 * self.tiling.warps_deep * self.tiling.warps_down * TILE_ROWS * self.pitch
+        shared = block.shared(max(self.stages * self.stage_bytes, staged_bytes))
         thread = _Thread(self, block, shared, inputs[0], weights, run_time, extras, outputs[0])
         thread.finish(thread.multiply())
 
@@ -186,7 +186,7 @@ class _Thread:
         )
         return [(low + high)[band::2] for low, high in zip(loaded[::2], loaded[1::2], strict=True) for band in (0, 1)]
 
-    def _add_products(self, stage: Buffer, parameters: list[Registers], sums: Sums) -> Sums:
+    def _add_products(self, stage: Buffer, parameters: list[Registers], acc: Accumulators) -> Accumulators:
         kernel, tiling, lane, weights = self.kernel, self.tiling, self.block.lane, self.kernel.weights
         rows = self._load_rows(stage)
         first = (self.deep * tiling.warps_across + self.across) * tiling.across
@@ -197,7 +197,7 @@ class _Thread:
         ]
         if self.source.dtype != np.float32:
             ones = [[constant(0x01010101, np.int32)] * 4] * self.sums_rows
-            return products.multiply(self.block, kernel.mma, rows, columns + ones, sums)
+            return products.multiply(self.block, kernel.mma, rows, columns + ones, acc)
         rows = [[word.view(np.float32) for word in band] for band in rows]
         added = products.multiply_float32(self.block, kernel.mma, rows, columns, columns_fit=weights.fits_tf32)
         scales = [scale for each in parameters for scale in weights.scales(each) or (None, None)]
@@ -206,10 +206,10 @@ class _Thread:
                 old + new if scale is None else fma(new, scale, old)
                 for old, new, scale in zip(*pair, scales, strict=True)
             ]
-            for pair in zip(sums, added, strict=True)
+            for pair in zip(acc, added, strict=True)
         ]
 
-    def multiply(self) -> Sums:
+    def multiply(self) -> Accumulators:
         ahead, bands, across = self.kernel.stages - 1, 2 * self.tiling.down, self.tiling.across
         width = 2 * (across + self.sums_rows)
         with for_(0, ahead) as turn:
@@ -219,7 +219,7 @@ class _Thread:
             return [value for part in parts for registers in part for value in registers]
 
         def advance(turn: Expr, carried: Registers) -> Registers:
-            sums, rest = _chunks(carried[: bands * width], width), carried[bands * width :]
+            acc, rest = _chunks(carried[: bands * width], width), carried[bands * width :]
             if self.kernel.isa.copies_async:
                 self.block.wait(ahead - 1)
             # Past it, this turn's stage has arrived from all threads, and none still reads the last turn's.
@@ -229,34 +229,34 @@ class _Thread:
                 self._parameters(turn + 1),
                 _chunks(rest, len(rest) // across) if rest else [[]] * across,
             )
-            return flat(self._add_products(self._stage(turn), parameters, sums), following)
+            return flat(self._add_products(self._stage(turn), parameters, acc), following)
 
         initial = flat(products.zeros(self.kernel.mma, bands, width // 2), self._parameters(0))
         return _chunks(self.block.fold(self.kernel.turns, initial, advance)[: bands * width], width)
 
     @property
-    def _sums(self) -> Buffer:
+    def _staged(self) -> Buffer:
         """[deep warp, row, column], for one tile of each warp at a time."""
         return self.shared.view(self.kernel.mma.accumulator)
 
-    def _share(self, sums: Sums) -> None:
+    def _share(self, acc: Accumulators) -> None:
         tiling, pitch, lane = self.tiling, self.kernel.pitch, self.block.lane
         row = (self.deep * tiling.warps_down + self.down) * TILE_ROWS + lane // QUAD
-        own = self._sums + (row * pitch + 2 * (lane % QUAD))
+        own = self._staged + (row * pitch + 2 * (lane % QUAD))
         first = own + self.across * tiling.across * BAND
-        for band, registers in enumerate(sums):
+        for band, registers in enumerate(acc):
             for at, pair in enumerate(_chunks(registers, 2)):
                 (first + at * BAND if at < tiling.across else own + tiling.columns).store(band * BAND * pitch, pair)
 
     def _total(self, row: Expr, column: Index, count: int) -> Registers:
         own, apart = (
-            self._sums + (row * self.kernel.pitch + column),
+            self._staged + (row * self.kernel.pitch + column),
             self.tiling.warps_down * TILE_ROWS * self.kernel.pitch,
         )
         parts = [own.load(deep * apart, count) for deep in range(self.tiling.warps_deep)]
         return [sum(rest, first) for first, *rest in zip(*parts, strict=True)]
 
-    def finish(self, sums: Sums) -> None:
+    def finish(self, acc: Accumulators) -> None:
         tiling, columns, result = self.tiling, self.kernel.weights.columns, self.result
         width, height = math.gcd(4, columns), tiling.warps_down * TILE_ROWS
         apart = THREADS * width // tiling.columns
@@ -288,6 +288,6 @@ class _Thread:
             tile = int32(turn)
             self.block.barrier()
             for number in range(tiling.down):
-                branch(tile.equals(number), functools.partial(self._share, sums[2 * number : 2 * number + 2]))
+                branch(tile.equals(number), functools.partial(self._share, acc[2 * number : 2 * number + 2]))
             self.block.barrier()
             branch((self.left + column < columns) & (first < height), lambda: write_tile(tile))

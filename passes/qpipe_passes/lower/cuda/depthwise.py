@@ -46,24 +46,29 @@ class DepthwiseKernel(Kernel):
         patch, is_float = loader.patch(source, result, row, int32(0), zero_point), source.dtype.kind == "f"
         unroll = self.window.sizes[-1] if self.window.sizes[-1] <= _MOST_UNROLLED else 1
 
-        def add_taps(first: Expr, sums: Registers) -> Registers:
+        def add_taps(first: Expr, accumulators: Registers) -> Registers:
             for tap in (int32(first) + offset for offset in range(unroll)):
                 [place] = loader.places(source, [patch], tap * self.channels + channel)
                 seen = place.read(self.width * source.dtype.itemsize).view(source.dtype)
                 terms = zip(
-                    range(self.width), weights.load(tap * self.channels + channel, self.width), sums, strict=True
+                    range(self.width),
+                    weights.load(tap * self.channels + channel, self.width),
+                    accumulators,
+                    strict=True,
                 )
-                sums = [
+                accumulators = [
                     fma(seen.lane(lane).astype(np.float32), weight, total)
                     if is_float
                     else total + (int32(seen.lane(lane)) - zero_point) * int32(weight)
                     for lane, weight, total in terms
                 ]
-            return sums
+            return accumulators
 
-        sums = fold(0, taps, unroll, [constant(0, np.float32 if is_float else np.int32)] * self.width, add_taps)
+        accumulators = fold(0, taps, unroll, [constant(0, np.float32 if is_float else np.int32)] * self.width, add_taps)
         operands = [load_widened(extra, channel if len(extra.shape) == 1 else at, self.width) for extra in extras]
-        values = (epilogue.apply(total, self.steps, own, of_row) for total, *own in zip(sums, *operands, strict=True))
+        values = (
+            epilogue.apply(total, self.steps, own, of_row) for total, *own in zip(accumulators, *operands, strict=True)
+        )
         result.store(at, [value.astype(result.dtype) for value in values])
 
     def emit(self, block: Block, inputs: list[Buffer], outputs: list[Buffer]) -> None:

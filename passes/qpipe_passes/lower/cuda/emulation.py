@@ -7,7 +7,6 @@ garbage, and so is the target of an asynchronous copy until its thread waits for
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -33,7 +32,7 @@ MEMORY = _THREADS + THREADS * _OWN
 
 
 class EmulatedBlock(Block):
-    def __init__(self, memory: Any) -> None:
+    def __init__(self, memory: ir.Value) -> None:
         self._words = Buffer(self, memory, np.dtype(np.int32), 0, alignment=1)  # a size of 0 is never checked
         self._faults, self._used = self._view(FAULTS, [2], np.int32), 0
         self._own_views = {size: self._view(_THREADS, [THREADS, _OWN // size], f"i{size}") for size in (1, 2, 4, 8)}
@@ -177,9 +176,9 @@ class EmulatedBlock(Block):
         return [[Expr(memref.load(view, [lane.value, word.value]), dtype) for lane in lanes] for word in words]
 
     def mma(
-        self, mma: Mma, rows: Sequence[Registers], columns: Sequence[Registers], sums: Sequence[Registers]
+        self, mma: Mma, rows: Sequence[Registers], columns: Sequence[Registers], accumulators: Sequence[Registers]
     ) -> list[Registers]:
-        """The warp lays its registers out as matrices, where the PTX manual puts them, and each lane takes its sums."""
+        """The warp lays its registers out as matrices, where the PTX manual puts them, and each lane takes its own."""
         group, place, length, height = self.lane // QUAD, self.lane % QUAD, QUAD * mma.words, BAND * mma.bands
         leader = self.warp * WARP
         left, right = self._matrices, self._matrices + _MATRIX
@@ -192,19 +191,19 @@ class EmulatedBlock(Block):
                     at = own + ((number * bands + register % bands) * BAND * length + register // bands * QUAD)
                     memref.store(word.value, self._own_views[4], [leader.astype(INDEX).value, at.value])
         count = 2 * mma.bands
-        totals = self._own(self._reserve(len(sums) * count)).view(mma.accumulator)
-        totals.store(0, [each for fragment in sums for each in fragment])
+        totals = self._own(self._reserve(len(accumulators) * count)).view(mma.accumulator)
+        totals.store(0, [each for fragment in accumulators for each in fragment])
         iree_ops.create(threads.MEETING)
 
         def numbers(line: Expr, dtype: str) -> Expr:
             words = (self._own(0, leader) + line).read(4 * length).view(np.int32)
             return (words & _TF32 if dtype == "float32" else words).view(dtype).astype(mma.accumulator)
 
-        with for_(0, len(sums) * count) as turn:
+        with for_(0, len(accumulators) * count) as turn:
             down, across, band, side = unravel(int32(turn), (len(rows), len(columns), mma.bands, 2))
             row, column = down * height + band * BAND + group, across * BAND + 2 * place + side
             products = numbers(left + row * length, mma.row_type) * numbers(right + column * length, mma.column_type)
             totals[turn] = totals[turn] + products.total()
         iree_ops.create(threads.MEETING)
-        results = totals.load(0, len(sums) * count)
+        results = totals.load(0, len(accumulators) * count)
         return [results[at : at + count] for at in range(0, len(results), count)]

@@ -1,34 +1,31 @@
 """Gives the tensor cores the contractions of a model that computes in float16.
 
 The fused ops are float32, so each contraction and the ops of its epilogue are widened, between casts. The kernel takes
-those casts in: it reads and writes float16, and only its sums and its epilogue are float32.
+those casts in: it reads and writes float16, and only its accumulators and its epilogue are float32.
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from torch_mlir import ir
 
 from qpipe_dialect import weight_ops
 from qpipe_dialect.tensors import dtype_of, is_float16, shape_of, tensor_type
+from qpipe_passes import onnx_ops
 from qpipe_passes.base import Pass
 from qpipe_passes.fuse.contractions import FuseContractions
 from qpipe_passes.graph import (
     before,
     is_constant,
-    kind,
     literal,
     only_user,
     onnx_op,
-    order_of,
     producer,
     rebuild,
     replace,
     transpose,
 )
 from qpipe_passes.layout.cancel_transposes import CancelTransposes
-from qpipe_passes.op_table import ACTIVATIONS, CONTRACTIONS
 from qpipe_passes.program import Program
 
 _ONNX_TYPES: dict[type, int] = {np.float32: 1, np.float16: 10}
@@ -42,32 +39,36 @@ def before_widening(value: ir.Value) -> ir.Value:
     """The float16 tensor that `value` is a cast of, or else `value`."""
     op = producer(value)
     return (
-        op.operands[0] if kind(op) == "Cast" and dtype_of(value) == np.float32 and is_float16(op.operands[0]) else value
+        op.input if isinstance(op, onnx_ops.Cast) and dtype_of(value) == np.float32 and is_float16(op.input) else value
     )
 
 
 def after_narrowing(value: ir.Value) -> ir.Value:
     """The cast of `value` to float16 if nothing else reads it, or else `value`."""
     op = only_user(value)
-    return op.result if kind(op) == "Cast" and dtype_of(value) == np.float32 and is_float16(op.result) else value
+    return (
+        op.result
+        if isinstance(op, onnx_ops.Cast) and dtype_of(value) == np.float32 and is_float16(op.result)
+        else value
+    )
 
 
 def _wide_constant(program: Program, value: ir.Value) -> ir.Value:
     op = producer(value)
-    if kind(op) == "Transpose":
-        return transpose(_wide_constant(program, op.operands[0]), order_of(op))
-    if kind(op) == "Constant" and len(shape_of(value)) < 2:
+    if isinstance(op, onnx_ops.Transpose):
+        return transpose(_wide_constant(program, op.input), op.order)
+    if isinstance(op, onnx_ops.Constant) and len(shape_of(value)) < 2:
         return literal(program.array(value).astype(np.float32))
-    stored = program.weight("float16", program.array(value)) if kind(op) == "Constant" else value
+    stored = program.weight("float16", program.array(value)) if isinstance(op, onnx_ops.Constant) else value
     return weight_ops.Cast(stored, tensor_type(shape_of(value), np.float32)).output
 
 
 def _transpose_halves(program: Program) -> None:
     """Brings each cast that a transpose follows next to the kernel."""
     for op in program.ops():
-        if kind(op) == "Transpose" and (half := before_widening(op.operands[0])) != op.operands[0]:
+        if isinstance(op, onnx_ops.Transpose) and (half := before_widening(op.input)) != op.input:
             with before(op):
-                replace(op.result, _cast(transpose(half, order_of(op)), np.float32))
+                replace(op.result, _cast(transpose(half, op.order), np.float32))
 
 
 @dataclass(frozen=True)
@@ -77,17 +78,19 @@ class FuseFloat16(Pass):
     def __call__(self, program: Program) -> None:
         open_ends: dict[ir.Value, ir.Value] = {}  # the float32 form of each result that an epilogue could go on from
 
-        def widened(op: Any, value: ir.Value) -> ir.Value:
+        def widened(op: ir.OpView, value: ir.Value) -> ir.Value:
             if not is_float16(value):
                 return value
             if is_constant(value):
                 return _wide_constant(program, value)
-            return open_ends[value] if value in open_ends and kind(op) not in CONTRACTIONS else _cast(value, np.float32)
+            goes_on = value in open_ends and not isinstance(op, onnx_ops.Contraction)
+            return open_ends[value] if goes_on else _cast(value, np.float32)
 
         changed = False
         for op in program.ops():
-            starts = kind(op) in CONTRACTIONS and is_float16(op.result) and is_constant(op.operands[1])
-            if starts or (kind(op) in ("Add", "Mul", *ACTIVATIONS) and any(each in open_ends for each in op.operands)):
+            starts = isinstance(op, onnx_ops.Contraction) and is_float16(op.result) and is_constant(op.weight)
+            is_step = isinstance(op, onnx_ops.Add | onnx_ops.Mul | onnx_ops.Activation)
+            if starts or (is_step and any(each in open_ends for each in op.operands)):
                 with before(op):
                     operands = [widened(op, value) for value in op.operands]
                     wide = rebuild(op, operands, [tensor_type(shape_of(op.result), np.float32)]).result

@@ -106,7 +106,7 @@ class Loader:
             # Seen without a sign, a position before the start lies past the end.
             tests = [(patch.corner[axis] + taps[axis]).view(np.uint32) < source.shape[axis + 1] for axis in padded]
             filler = patch.padding if padded else None
-            if ragged:  # the sums go on past the depth, with zeros
+            if ragged:  # the products go on past the depth, with zeros
                 tests.append(at < self.depth)
                 filler = None if filler is None else select(at < self.depth, filler, 0)
             inside = functools.reduce(operator.and_, tests) if tests else None

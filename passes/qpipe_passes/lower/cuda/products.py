@@ -8,19 +8,23 @@ from qpipe_passes.lower.cuda.architectures import Mma
 from qpipe_passes.lower.cuda.block import Block, Registers
 from qpipe_passes.lower.expr import Expr, constant
 
-Sums = list[Registers]  # for each band of rows, the lane's two sums in each band of columns
+Accumulators = list[Registers]  # for each band of rows, the lane's two in each band of columns
 
 _TF32 = -1 << 13  # the bits of a float32 that the tensor cores read
 
 
-def zeros(mma: Mma, rows: int, columns: int) -> Sums:
+def zeros(mma: Mma, rows: int, columns: int) -> Accumulators:
     return [[constant(0, mma.accumulator)] * (2 * columns) for _ in range(rows)]
 
 
-def multiply(block: Block, mma: Mma, rows: Sequence[Registers], columns: Sequence[Registers], sums: Sums) -> Sums:
+def multiply(
+    block: Block, mma: Mma, rows: Sequence[Registers], columns: Sequence[Registers], accumulators: Accumulators
+) -> Accumulators:
     tops, across = range(0, len(rows), mma.bands), range(len(columns))
     bands = range(mma.bands)
-    tiles = [[sums[top + band][2 * at + side] for band in bands for side in (0, 1)] for top in tops for at in across]
+    tiles = [
+        [accumulators[top + band][2 * at + side] for band in bands for side in (0, 1)] for top in tops for at in across
+    ]
     for first in range(0, len(columns[0]), mma.words):
         words = range(first, first + mma.words)
         left = [[rows[top + band][word] for word in words for band in bands] for top in tops]
@@ -43,15 +47,15 @@ def _split(bands: Sequence[Registers]) -> tuple[list[Registers], list[Registers]
 
 def multiply_float32(
     block: Block, mma: Mma, rows: Sequence[Registers], columns: Sequence[Registers], *, columns_fit: bool
-) -> Sums:
+) -> Accumulators:
     """Nearly as exact as float32, from two products in TF32, or three unless the columns fit that type.
 
     The tensor cores do not round their sums to nearest, so the caller adds these short ones up.
     """
-    (high, low), sums = _split(rows), zeros(mma, len(rows), len(columns))
+    (high, low), accumulators = _split(rows), zeros(mma, len(rows), len(columns))
     if columns_fit:
         right = [[x.view(np.int32) for x in band] for band in columns]
     else:
         right, rest = _split(columns)
-        sums = multiply(block, mma, high, rest, sums)
-    return multiply(block, mma, high, right, multiply(block, mma, low, right, sums))
+        accumulators = multiply(block, mma, high, rest, accumulators)
+    return multiply(block, mma, high, right, multiply(block, mma, low, right, accumulators))

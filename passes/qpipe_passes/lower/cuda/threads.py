@@ -6,7 +6,6 @@ the lanes take turns from one meeting to the next. A value that outlives its loo
 
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 from torch_mlir import ir
@@ -25,7 +24,7 @@ Get = Callable[[Expr], Expr]
 Slot = tuple[Callable[[Expr, Expr], None], Get]  # puts a thread's value, and gets it
 
 
-def _walk(op: Any) -> Iterator[Any]:
+def _walk(op: ir.OpView) -> Iterator[ir.OpView]:
     yield op
     for region in op.regions:
         for block in region:
@@ -33,7 +32,7 @@ def _walk(op: Any) -> Iterator[Any]:
                 yield from _walk(inner)
 
 
-def _holds(op: Any, name: str) -> bool:
+def _holds(op: ir.OpView, name: str) -> bool:
     return any(each.operation.name == name for each in _walk(op))
 
 
@@ -47,15 +46,17 @@ def _expr(value: ir.Value) -> Expr:
     return Expr(value, np.dtype(bool if kind.width == 1 else f"{letter}{kind.width // 8}"), lanes)
 
 
-def _hoist_uniform(thread: Any) -> list[Any]:
+def _hoist_uniform(thread: ir.OpView) -> list[ir.OpView]:
     """Moves arithmetic that is the same for all threads before `thread`, and returns the ops that stay behind it."""
     varying, ops = {thread.result}, list(thread.operation.block)
-    constants: dict[ir.Attribute, Any] = {}
+    constants: dict[ir.Attribute, ir.OpView] = {}
     for op in [inner for outer in ops[ops.index(thread) + 1 : -1] for inner in _walk(outer)]:
         if not op.operation.name.startswith("arith.") or not varying.isdisjoint(op.operands):
             varying.update(op.results, *(block.arguments for region in op.regions for block in region))
-        elif not len(op.operands) and constants.setdefault(op.value, op) != op:  # IREE is slow to merge so many
-            op.result.replace_all_uses_with(constants[op.value].result)
+        elif (
+            not len(op.operands) and constants.setdefault(op.attributes["value"], op) != op
+        ):  # IREE is slow to merge so many
+            op.result.replace_all_uses_with(constants[op.attributes["value"]].result)
             op.erase()
         else:
             op.move_before(thread)
@@ -63,7 +64,7 @@ def _hoist_uniform(thread: Any) -> list[Any]:
     return ops[ops.index(thread) + 1 : -1]
 
 
-def _wrap(ops: list[Any], warp: Expr | None, loops: dict[Any, Expr]) -> None:
+def _wrap(ops: list[ir.OpView], warp: Expr | None, loops: dict[ir.Operation, Expr]) -> None:
     """Puts `ops` into loops over the warps, or inside one of those, over the lanes. `loops` gets each thread number."""
     marker = BARRIER if warp is None else MEETING
     for together, group in itertools.groupby(ops, lambda op: _holds(op, marker)):
@@ -88,16 +89,16 @@ def _wrap(ops: list[Any], warp: Expr | None, loops: dict[Any, Expr]) -> None:
             _wrap(run, turn, loops)
 
 
-def run_as_block(thread: Any, slot_for: Callable[[Expr], Slot], homes: dict[ir.Value, Get]) -> None:
+def run_as_block(thread: ir.OpView, slot_for: Callable[[Expr], Slot], homes: dict[ir.Value, Get]) -> None:
     """Rewrites what follows the op `thread` in its block.
 
     `slot_for` gives each thread room for a value like its argument. `homes` has the values that are in memory anyway.
     """
-    loops: dict[Any, Expr] = {}
+    loops: dict[ir.Operation, Expr] = {}
     _wrap(_hoist_uniform(thread), None, loops)
 
-    def uses_by_loop(value: ir.Value) -> dict[Any, list[tuple[Any, int]]]:
-        found: dict[Any, list[tuple[Any, int]]] = {}
+    def uses_by_loop(value: ir.Value) -> dict[ir.Operation, list[tuple[ir.OpView, int]]]:
+        found: dict[ir.Operation, list[tuple[ir.OpView, int]]] = {}
         for use in value.uses:
             loop = use.owner.operation
             while loop not in loops:

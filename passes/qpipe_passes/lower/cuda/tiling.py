@@ -9,12 +9,12 @@ STEP = 64  # bytes of each row that a warp multiplies at once: 16 for each lane 
 TILE_ROWS = 2 * BAND
 
 _ENOUGH_BLOCKS = 128  # about one for each multiprocessor of a large GPU
-_SHORT = 4  # steps. Shorter sums wait for memory, so small tiles do better: more of them run at once
+_SHORT = 4  # steps. Shorter depths wait for memory, so small tiles do better: more of them run at once
 
 
 @dataclass(frozen=True)
 class Tiling:
-    """A warp has `down` by `across` tiles of 16 rows and 8 columns. Warps that lie deep take turns along the sums."""
+    """A warp has `down` by `across` tiles of 16 rows and 8 columns. Warps that lie deep take turns along the depth."""
 
     down: int
     across: int
