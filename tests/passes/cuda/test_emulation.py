@@ -42,14 +42,14 @@ def session_for(codes):
         for name in codes:
             cases.add(name, onnx_op("Abs", [source], tensor_type((THREADS, 4), np.int32), code=name))
 
-    def lower_op(lowering, isa, op):
+    def lower(kernels, lowering, op):
         if kind(op) != "Abs":
             return []
-        kernel = Probe(isa, codes[op.attributes["torch.onnx.code"].value])
+        kernel = Probe(kernels.architecture, codes[op.attributes["torch.onnx.code"].value])
         return kernel.launch(lowering, [Tensor.of(op.operands[0])], [Layout.of_result(op.result, (THREADS, 4))])
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(select, "lower_op", lower_op)
+        patch.setattr(select.CudaKernels, "lower", lower)
         return pyqpipe.Session(emulated(cases.program), 1)
 
 
