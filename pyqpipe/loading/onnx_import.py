@@ -14,6 +14,7 @@ from torch_mlir import ir
 from torch_mlir.dialects import func
 
 from pyqpipe.loading.onnx_input import CleanModel
+from pyqpipe.loading.onnx_input.narrow_floats import DECLARED
 from pyqpipe.loading.onnx_input.quantized import parameters
 from pyqpipe.model import header
 from pyqpipe.session.signature import Signature, TensorSpec
@@ -43,7 +44,9 @@ def _type(value: Any) -> ir.Type:
 
 def _spec(value: Any) -> TensorSpec:
     shape = tuple(size if isinstance(size, int) else size.value or "?" for size in value.shape)
-    return TensorSpec(value.name, value.dtype.numpy().name, shape)
+    return TensorSpec(
+        value.name, value.dtype.numpy().name, shape, declared=value.graph.meta.get(DECLARED, {}).get(value.name)
+    )
 
 
 class _Importer:

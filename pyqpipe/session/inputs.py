@@ -54,7 +54,7 @@ def as_array(value: Any, name: str) -> np.ndarray:
 def check_dtype(dtype: np.dtype, spec: TensorSpec) -> None:
     """Refuse a type whose conversion would hide a mistake."""
     wanted = np.dtype(spec.dtype)
-    if dtype.kind in _ACCEPTED_KINDS.get(wanted.kind, wanted.kind):
+    if dtype.kind in _ACCEPTED_KINDS.get(wanted.kind, wanted.kind) or dtype.name == spec.declared:
         return
     if dtype == np.uint8 and wanted.kind == "f":
         remedy = f"If these are pixels from 0 to 255, scale and normalize them as in training, as {wanted}."

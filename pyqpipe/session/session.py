@@ -4,6 +4,7 @@ import numbers
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -87,7 +88,11 @@ class Session:
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """The outputs by name, as arrays of the caller's own. Inputs that are on the device are used where they are."""
-        return self._run(inputs, self._device.download)
+        outputs = self._run(inputs, self._device.download)
+        for spec in self.signature.outputs:
+            if spec.declared:  # Only such a model needs ml_dtypes.
+                outputs[spec.name] = outputs[spec.name].astype(getattr(import_module("ml_dtypes"), spec.declared))
+        return outputs
 
     def run_on_device(self, inputs: Mapping[str, Any]) -> dict[str, DeviceArray]:
         """Like `run`, with outputs that stay on the device."""

@@ -13,6 +13,7 @@ class TensorSpec:
     dtype: str
     shape: tuple[int | str, ...]
     bounds: tuple[int, int] | None = None  # the lowest and highest value of an input that indexes a table
+    declared: str | None = None  # a type of ml_dtypes, such as bfloat16, that the model holds in `dtype`
 
     def __str__(self) -> str:
         return f"{self.name}: {self.dtype}[{', '.join(map(str, self.shape))}]"
@@ -24,7 +25,7 @@ class Signature:
     outputs: tuple[TensorSpec, ...]
 
     def to_json(self) -> str:
-        return json.dumps(asdict(self))
+        return json.dumps(asdict(self, dict_factory=_stated))
 
     @staticmethod
     def from_json(text: str) -> "Signature":
@@ -32,6 +33,12 @@ class Signature:
         return Signature(tuple(map(_spec, fields["inputs"])), tuple(map(_spec, fields["outputs"])))
 
 
+def _stated(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {name: value for name, value in fields if name != "declared" or value}
+
+
 def _spec(fields: dict[str, Any]) -> TensorSpec:
     bounds = fields.get("bounds")
-    return TensorSpec(fields["name"], fields["dtype"], tuple(fields["shape"]), bounds and tuple(bounds))
+    return TensorSpec(
+        fields["name"], fields["dtype"], tuple(fields["shape"]), bounds and tuple(bounds), fields.get("declared")
+    )

@@ -1,7 +1,7 @@
-"""Recognises GELU and HardSwish.
+"""Recognises GELU, HardSwish and LogSoftmax.
 
-Each is a polynomial in `x` and `f(p(x))`, for one function `f` and a polynomial `p`. Both polynomials are multiplied
-out before they are compared, so that the order in which an exporter wrote the products does not matter.
+The first two are polynomials in `x` and `f(p(x))`, for one function `f` and a polynomial `p`. Both polynomials are
+multiplied out before they are compared, so that the order in which an exporter wrote the products does not matter.
 """
 
 import math
@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from pyqpipe.loading.onnx_input import graphs
-from pyqpipe.loading.onnx_input.graphs import attribute, operand
+from pyqpipe.loading.onnx_input.graphs import attribute, operand, producer
 
 # Coefficients by the powers of x and of f.
 _Polynomial = dict[tuple[int, int], float]
@@ -45,6 +45,27 @@ def fuse(graph: ir.Graph) -> None:
     for node in graphs.all_nodes(graph):
         if node.op_type in _FORMS and node.outputs[0].dtype in _TOLERANCES and _has_right_parameters(node):
             _fuse_around(node, _FORMS[node.op_type])
+
+
+def fuse_log_softmax(graph: ir.Graph) -> None:
+    """`s - log(sum(exp(s)))`, where `s` is `x - max(x)`. In plain ops, a probability near 1 loses its logarithm."""
+    for node in graphs.all_nodes(graph):
+        if node.op_type != "Sub" or (log := producer(node.inputs[1], "Log")) is None:
+            continue
+        shift, total = producer(node.inputs[0], "Sub"), producer(log.inputs[0], "ReduceSum")
+        top, exp = shift and producer(shift.inputs[1], "ReduceMax"), total and producer(total.inputs[0], "Exp")
+        if (
+            not (shift and total and top and exp)
+            or exp.inputs[0] is not node.inputs[0]
+            or top.inputs[0] is not shift.inputs[0]
+        ):
+            continue
+        axes = {
+            graphs.scalar(graphs.optional_input(each, 1)) if attribute(each, "keepdims", 1) else None
+            for each in (top, total)
+        }
+        if len(axes) == 1 and (axis := axes.pop()) is not None:
+            graphs.become(node, "LogSoftmax", shift.inputs[:1], axis=int(axis))
 
 
 def _has_right_parameters(node: ir.Node) -> bool:

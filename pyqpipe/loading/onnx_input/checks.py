@@ -6,9 +6,10 @@ from collections.abc import Mapping
 import onnx
 import onnx_ir as ir
 
-from pyqpipe.loading.onnx_input import fused_ops, limits
+from pyqpipe.loading.onnx_input import limits
 from pyqpipe.loading.onnx_input.graphs import all_graphs, all_nodes, describe, own_values
 from pyqpipe.loading.onnx_input.quantized import operators
+from pyqpipe.loading.onnx_input.spellings import definitions, table
 from qpipe_dialect.errors import Error
 
 
@@ -41,7 +42,7 @@ def check_connections(model: ir.Model) -> None:
 
 def _is_onnx_runtimes(node: ir.Node, version: int) -> bool:
     early = not node.domain and node.op_type == "LayerNormalization" and 11 <= version < 17  # before ONNX had it
-    return early or operators.is_known(node) or fused_ops.is_known(node)
+    return early or operators.is_known(node) or table.is_onnx_runtimes(node)
 
 
 def check_ops(model: ir.Model) -> None:
@@ -54,7 +55,7 @@ def check_ops(model: ir.Model) -> None:
     unknown: dict[str, list[str]] = defaultdict(list)
     nodes = [node for node in all_nodes(model.graph) if not _is_onnx_runtimes(node, version)]
     for node in nodes:
-        if node.domain or not onnx.defs.has(node.op_type, version):
+        if not definitions.has_preview_definition(node) and (node.domain or not onnx.defs.has(node.op_type, version)):
             unknown[f"{node.domain}.{node.op_type}" if node.domain else node.op_type].append(str(node.name))
     if unknown:
         raise Error(
@@ -62,7 +63,7 @@ def check_ops(model: ir.Model) -> None:
             "Export the model with standard ops only, before any runtime has optimized it."
         )
     for node in nodes:
-        declared = onnx.defs.get_schema(node.op_type, version).attributes if node.attributes else {}
+        declared = onnx.defs.get_schema(node.op_type, version, node.domain).attributes if node.attributes else {}
         for name, attr in node.attributes.items():
             expected = declared[name].type.value if name in declared else None  # type: ignore[attr-defined]
             if attr.type != expected or attr.value is None:
@@ -87,6 +88,19 @@ def check_values(root: ir.Graph) -> None:
                     "the model so that no rank depends on the data."
                 )
             limits.check_rank(subject, len(value.shape))
+
+
+def check_core(root: ir.Graph) -> None:
+    """Every op has been spelled in the core set."""
+    left: dict[str, list[str]] = defaultdict(list)
+    for node in all_nodes(root):
+        if node.op_type not in table.CORE:
+            left[node.op_type].append(str(node.name))
+    if left:
+        raise Error(
+            f"these ops cannot be compiled: {list_ops(left)}. Do their work before or after the model, and export "
+            "it without them."
+        )
 
 
 def unsupported_kind(type: ir.TypeProtocol) -> str | None:

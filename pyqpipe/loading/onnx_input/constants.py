@@ -17,8 +17,7 @@ from pyqpipe.loading.onnx_input.tensors import MAPPED
 _MAX_GROWTH = 1 << 16
 _NEVER = {
     "DequantizeLinear",  # It is the model's compression.
-    "HammingWindow",  # The reference misses ONNX's own test values for opset 17.
-    *("Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
+    *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
 }
 _REARRANGES = {"Cast", "Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze"}
 

@@ -144,6 +144,17 @@ def add_before(
     return node
 
 
+def move_before(anchor: ir.Node, body: ir.Graph) -> tuple[list[ir.Node], list[ir.Value]]:
+    """Empty `body` into the graph of `anchor`. Returns its nodes and its outputs."""
+    graph, nodes, results = graph_of(anchor), list(body), list(body.outputs)
+    body.outputs.clear()
+    for key in list(body.initializers):
+        register(graph, body.initializers.pop(key))
+    body.remove(nodes)
+    graph.insert_before(anchor, nodes)
+    return nodes, results
+
+
 def set_inputs(node: ir.Node, inputs: Sequence[ir.Value | None]) -> None:
     node.resize_inputs(len(inputs))
     for index, value in enumerate(inputs):

@@ -5,7 +5,7 @@ import contextlib
 import onnx
 import onnx_ir as ir
 
-from pyqpipe.loading.onnx_input import fused_ops, graphs, shape_arithmetic
+from pyqpipe.loading.onnx_input import graphs, shape_arithmetic
 from pyqpipe.loading.onnx_input.graphs import attribute, describe
 from pyqpipe.loading.onnx_input.quantized import parameters
 from pyqpipe.loading.onnx_input.shape_rules import RULES
@@ -35,7 +35,8 @@ class Inference:
         for value in node.outputs:
             value.type = value.shape = None
             self.symbols.set_contents(value, None)
-        if fused_ops.is_known(node) or any(value is not None and value.type is None for value in node.inputs):
+        foreign = node.domain or not onnx.defs.has(node.op_type)  # It is typed once it is spelled out.
+        if foreign or any(value is not None and value.type is None for value in node.inputs):
             return
         try:
             if node.op_type in ("If", "Loop", "Scan"):

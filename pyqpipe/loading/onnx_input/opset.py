@@ -24,13 +24,17 @@ def upgrade(model: ir.Model) -> None:
     if model.opset_imports.get("", OPSET) < _OLDEST:
         _convert_to_oldest(model)
     version = model.opset_imports.get("", OPSET)
-    for node in graphs.all_nodes(model.graph):
+    upgrade_nodes(model.graph, version)
+    model.opset_imports.clear()
+    model.opset_imports[""] = max(version, OPSET)
+
+
+def upgrade_nodes(graph: ir.Graph, version: int) -> None:
+    for node in graphs.all_nodes(graph):
         for changed_in, rewrite in _CHANGES.get(node.op_type, ()):
             if version < changed_in:
                 rewrite(node)
         node.version = None
-    model.opset_imports.clear()
-    model.opset_imports[""] = max(version, OPSET)
 
 
 def finish_softmax(node: ir.Node) -> list[ir.Node]:

@@ -9,12 +9,23 @@ from dataclasses import dataclass
 import onnx
 import onnx_ir as ir
 
-from pyqpipe.loading.onnx_input import activations, attention, checks, convolution, layer_norm, linear, opset, structure
+from pyqpipe.loading.onnx_input import (
+    activations,
+    attention,
+    checks,
+    convolution,
+    layer_norm,
+    linear,
+    narrow_floats,
+    opset,
+    structure,
+)
 from pyqpipe.loading.onnx_input.input_shapes import fix_input_shapes
 from pyqpipe.loading.onnx_input.quantized.canonical import make_canonical
 from pyqpipe.loading.onnx_input.quantized.operators import spell_out
 from pyqpipe.loading.onnx_input.reading import read_source
 from pyqpipe.loading.onnx_input.simplify import simplify
+from pyqpipe.loading.onnx_input.spellings import normalization
 from qpipe_dialect.errors import Error
 
 
@@ -59,14 +70,18 @@ def _clean(model: ir.Model, shapes: Mapping[str, Sequence[int]]) -> list[str]:
     # Before folding, so that a tied weight that was stored twice is seen to be shared.
     structure.merge_equal_weights(model.graph)
     notices += spell_out(model.graph)
-    simplify(model)
+    notices += simplify(model)
     checks.check_values(model.graph)
+    notices += narrow_floats.widen(model)
     notices += make_canonical(model)
     if attention.tidy(model.graph):
         simplify(model)
-    for fuse in (layer_norm.fuse, activations.fuse, convolution.fuse, linear.fuse):
+    for fuse in (layer_norm.fuse, activations.fuse, activations.fuse_log_softmax, convolution.fuse, linear.fuse):
         fuse(model.graph)
         structure.remove_unused(model.graph)
+    if normalization.spell_batch_norms(model.graph):
+        simplify(model)
+    checks.check_core(model.graph)
     structure.make_names_unique(model.graph)
     return notices
 

@@ -2,15 +2,20 @@
 
 import onnx_ir as ir
 
-from pyqpipe.loading.onnx_input import constants, definitions, fused_ops, graphs, opset, recurrent, structure
+from pyqpipe.loading.onnx_input import branches, constants, forms, graphs, opset, structure
 from pyqpipe.loading.onnx_input.graphs import attribute, operand
 from pyqpipe.loading.onnx_input.inference import Inference
-from pyqpipe.loading.onnx_input.sequences import unpack_sequence
+from pyqpipe.loading.onnx_input.spellings import scan, table
+from pyqpipe.loading.onnx_input.spellings.sequences import unpack_sequence
 from pyqpipe.loading.onnx_input.symbols import is_static
 from qpipe_dialect.errors import Error
 
+MAX_COPIED = 5_000
+"""The most nodes that are copied into the branches of Ifs."""
 
-def simplify(model: ir.Model) -> None:
+
+def simplify(model: ir.Model) -> list[str]:
+    """Returns notices."""
     sweep = _Sweep(model.opset_imports[""])
     symbols = sweep.inference.symbols
     for value in model.graph.inputs:
@@ -24,46 +29,78 @@ def simplify(model: ir.Model) -> None:
     for graph in graphs.all_graphs(model.graph):
         for value in graphs.own_values(graph):
             symbols.forget_anonymous(value)
+    return list(dict.fromkeys(sweep.notices))
 
 
 class _Sweep:
     def __init__(self, version: int) -> None:
         self.inference = Inference(version)
         self.passed_over: list[ir.Node] = []
+        self.notices: list[str] = []
+        self.copied = 0
 
     def visit_graph(self, graph: ir.Graph) -> None:
         pending = list(reversed(graph))
         while pending:
-            pending += reversed(self._visit(pending.pop()))
+            again = self._visit(node := pending.pop())
+            if again and node.op_type == "If":  # It may have taken in later nodes, or passed them.
+                queued = set(again)
+                pending = [each for each in pending if each.graph is not None and each not in queued]
+            pending += reversed(again)
 
     def _visit(self, node: ir.Node) -> list[ir.Node]:
         """Returns the nodes, new or changed, to visit next."""
         if node.op_type == "If" and (condition := graphs.scalar(graphs.optional_input(node, 0))) is not None:
-            return _inline_branch(node, "then_branch" if condition else "else_branch")
-        if fused_ops.is_known(node) and all(value is None or value.shape is not None for value in node.inputs):
-            return fused_ops.spell_out(node)
-        self.inference.infer(node)
-        if any(value.type is None for value in node.outputs if value.name) and not graphs.subgraphs(node):
-            return []
-        if recurrent.is_known(node):
-            return recurrent.spell_out(node)
-        version = self.inference.opset
-        if changed := opset.finish_softmax(node) or unpack_sequence(node) or definitions.spell_out(node, version):
+            return branches.inline(node, "then_branch" if condition else "else_branch")
+        if node.op_type in table.LENIENT and (changed := table.spell_out(node, self.inference.opset)):
             return changed
+        self.inference.infer(node)
+        if node.op_type == "CastLike" and (dtype := operand(node, 1).dtype) is not None:
+            graphs.become(node, "Cast", node.inputs[:1], **node.attributes, to=int(dtype))
+        if changed := table.spell_out(node, self.inference.opset):
+            return changed
+        if node.domain or (
+            any(value.type is None for value in node.outputs if value.name) and not graphs.subgraphs(node)
+        ):
+            return []
+        if changed := opset.finish_softmax(node) or unpack_sequence(node):
+            return changed
+        if node.op_type == "If":
+            return self._visit_if(node)
         if bodies := graphs.subgraphs(node):
             for body in bodies:
                 self.visit_graph(body)
             self.inference.infer_from_bodies(node)
-            return []
-        if node.op_type == "CastLike":
-            dtype = operand(node, 1).dtype
-            assert dtype is not None
-            graphs.become(node, "Cast", node.inputs[:1], **node.attributes, to=int(dtype))
+            return scan.spell_out(node) if node.op_type == "Scan" else []
         if _changes_nothing(node):
             _bypass(node)
         elif not self._fold(node) and node.op_type == "Reshape":
             self._fix_reshape_target(node)
         return []
+
+    def _visit_if(self, node: ir.Node) -> list[ir.Node]:
+        faults: dict[str, str] = {}
+        for name in branches.NAMES:
+            try:
+                self.visit_graph(attribute(node, name))
+            except Error as error:
+                if faults or isinstance(error, forms.UnsupportedError) or not branches.has_sunk(node):
+                    raise
+                faults[name] = str(error).partition(". ")[0]
+        if faults:
+            ((name, fault),) = faults.items()
+            self.notices.append(f"{node.name}: inputs that take its {name} are an error, since there {fault}")
+            return branches.require(node, next(each for each in branches.NAMES if each != name))
+        self.inference.infer_from_bodies(node)
+        if not (moved := branches.continuation(node)):
+            return []
+        self.copied += sum(1 + sum(len(graphs.all_nodes(body)) for body in graphs.subgraphs(each)) for each in moved)
+        if self.copied > MAX_COPIED:
+            raise forms.UnsupportedError(
+                f"the branches of {graphs.describe(node)} give different ranks, on which more than {MAX_COPIED:,} "
+                "nodes depend. Fix the inputs' dimensions with --shape, so that its condition is known."
+            )
+        return branches.sink(node, moved)
 
     def _fold(self, node: ir.Node) -> bool:
         if (array := self.inference.symbols.known_array(node.outputs[0])) is not None:
@@ -91,11 +128,6 @@ class _Sweep:
 
 
 def _changes_nothing(node: ir.Node) -> bool:
-    if node.op_type == "Dropout":
-        training = graphs.optional_input(node, 2)
-        if training is not None and graphs.scalar(training) and graphs.scalar(graphs.optional_input(node, 1)) != 0:
-            raise Error(f"{graphs.describe(node)} is in training mode. Export the model in evaluation mode.")
-        return len(node.outputs) == 1 and (training is None or training.const_value is not None)
     if node.op_type == "Cast":
         return operand(node, 0).dtype == attribute(node, "to")
     if node.op_type in ("Reshape", "Expand"):
@@ -114,22 +146,3 @@ def _bypass(node: ir.Node) -> None:
         source.name = result.name
     result.replace_all_uses_with(source, replace_graph_outputs=True)
     graphs.erase(node)
-
-
-def _inline_branch(node: ir.Node, name: str) -> list[ir.Node]:
-    """Replace an If by the branch that it always takes, and return the nodes that stand in its place."""
-    graph, branch = graphs.graph_of(node), attribute(node, name)
-    if not isinstance(branch, ir.Graph) or len(branch.outputs) != len(node.outputs):
-        raise Error(f"{graphs.describe(node)} has no {name} that fits it. Export the model again.")
-    results, nodes = list(branch.outputs), list(branch)
-    branch.outputs.clear()
-    for key in list(branch.initializers):
-        graphs.register(graph, branch.initializers.pop(key))
-    branch.remove(nodes)
-    graph.insert_before(node, nodes)
-    for index, (old, result) in enumerate(zip(node.outputs, results, strict=True)):
-        nodes.append(graphs.add_before(node, f"result_{index}", "Identity", [result]))
-        nodes[-1].outputs[0].name = old.name
-        old.replace_all_uses_with(nodes[-1].outputs[0], replace_graph_outputs=True)
-    graphs.erase(node)
-    return nodes

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from pyqpipe.loading.onnx_input import graphs
 from pyqpipe.loading.onnx_input.graphs import dims, operand, optional_input
 from pyqpipe.loading.onnx_input.quantized.parameters import block_of, is_single
-from pyqpipe.loading.onnx_input.writer import Writer
+from pyqpipe.loading.onnx_input.writer import Writer, dtype_of
 from qpipe_dialect.errors import Error
 
 _INT32 = int(ir.DataType.INT32)
@@ -48,12 +48,18 @@ def _spread(w: Writer, parameter: ir.Value, block: tuple[int, ...]) -> ir.Value:
     return values
 
 
+def scaled(w: Writer, rounds: bool = False) -> ir.Value:
+    """The operand of a QuantizeLinear, in float32, over its scale and moved by its zero point."""
+    node, block = w.node, block_of(w.node)
+    codes = w.op("Div", w.to_float(node.inputs[0]), _spread(w, operand(node, 1), block))
+    codes = w.op("Round", codes) if rounds else codes
+    zero_point = optional_input(node, 2)
+    return w.sum(codes, zero_point and _spread(w, zero_point, block))
+
+
 def quantize(node: ir.Node) -> None:
-    w, block, dtype = Writer(node), block_of(node), node.outputs[0].dtype
-    assert dtype is not None
-    codes = w.op("Round", w.op("Div", w.to_float(node.inputs[0]), _spread(w, operand(node, 1), block)))
-    if (zero_point := optional_input(node, 2)) is not None:
-        codes = w.op("Add", codes, _spread(w, zero_point, block))
+    w, dtype = Writer(node), dtype_of(node.outputs[0])
+    codes = scaled(w, rounds=True)
     if dtype.bitwidth < 8:
         limits = ml_dtypes.iinfo(dtype.numpy())
         codes = w.op("Clip", codes, np.float32(limits.min), np.float32(limits.max))
@@ -67,6 +73,19 @@ def dequantize(node: ir.Node) -> None:
     if (zero_point := optional_input(node, 2)) is not None:
         values = w.op("Sub", values, _spread(w, zero_point, block))
     w.finish("Cast", w.op("Mul", values, _spread(w, operand(node, 1), block)), to=int(dtype))
+
+
+def narrow_cast(node: ir.Node) -> None:
+    """A Cast to integers of 2 or 4 bits keeps an integer's low bits, and saturates a float."""
+    w, dtype = Writer(node), dtype_of(node.outputs[0])
+    limits = ml_dtypes.iinfo(dtype.numpy())
+    if dtype_of(operand(node, 0)).is_floating_point():
+        values = w.to_float(node.inputs[0])
+        w.finish("Cast", w.op("Clip", values, np.float32(limits.min), np.float32(limits.max)), to=int(byte_type(dtype)))
+        return
+    lowest = np.int64(limits.min)
+    above = w.op("Mod", w.op("Sub", w.cast(node.inputs[0], ir.DataType.INT64), lowest), np.int64(2**dtype.bitwidth))
+    w.finish("Cast", w.op("Add", above, lowest), to=int(byte_type(dtype)))
 
 
 def dynamic_quantize(node: ir.Node) -> None:

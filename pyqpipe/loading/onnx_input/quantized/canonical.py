@@ -39,7 +39,8 @@ _ARITHMETIC: dict[str, Callable[[ir.Node], None]] = {
 def make_canonical(model: ir.Model) -> list[str]:
     """Takes a model whose types are known. Returns notices."""
     graph = model.graph
-    if not any(node.op_type in _ARITHMETIC for node in graphs.all_nodes(graph)):
+    narrow = any(_is_narrow(value) for each in graphs.all_graphs(graph) for value in graphs.own_values(each))
+    if not narrow and not any(node.op_type in _ARITHMETIC for node in graphs.all_nodes(graph)):
         return []
     patterns.rewrite(graph)
     structure.remove_unused(graph)
@@ -79,10 +80,7 @@ def _why_arithmetic(node: ir.Node) -> str | None:
     codes = node.outputs[0] if rounds else operand(node, 0)
     assert codes.dtype is not None
     if not codes.dtype.is_integer():
-        raise Error(
-            f"{graphs.describe(node)} has codes of type {codes.dtype.name.lower()}, and only integers are supported. "
-            "Quantize the model to integers, or compress the float model with pyqpipe."
-        )
+        raise Error(f"{graphs.describe(node)} has codes of type {codes.dtype.name.lower()}. Quantize the model again.")
     block_of(node)  # It refuses parameters that do not fit.
     if is_dynamic(node):
         return None
@@ -118,6 +116,9 @@ def _as_bytes(tensor: ir.TensorProtocol) -> ir.Tensor:
 def _widen(root: ir.Graph) -> list[str]:
     """Gives constants and inputs of 2 or 4 bits a byte type. Constants remember their bits, and are stored packed."""
     names = [repr(value.name) for value in dict.fromkeys((*root.inputs, *root.outputs)) if _is_narrow(value)]
+    for node in graphs.all_nodes(root):
+        if node.op_type == "Cast" and _is_narrow(node.outputs[0]):
+            arithmetic.narrow_cast(node)
     for graph in graphs.all_graphs(root):
         for value in filter(_is_narrow, (*graph.inputs, *graph.initializers.values())):
             assert value.dtype is not None

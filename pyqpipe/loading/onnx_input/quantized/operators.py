@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from pyqpipe.loading.onnx_input import graphs, opset
-from pyqpipe.loading.onnx_input.graphs import attribute, operand
-from pyqpipe.loading.onnx_input.writer import MICROSOFT, Writer
+from pyqpipe.loading.onnx_input import forms, graphs, opset
+from pyqpipe.loading.onnx_input.graphs import attribute
+from pyqpipe.loading.onnx_input.quantized.parameters import ROUNDINGS
+from pyqpipe.loading.onnx_input.writer import MICROSOFT, FormError, Writer
 from qpipe_dialect.errors import Error
 from qpipe_dialect.packing import unpack
 
@@ -25,22 +26,22 @@ def spell_out(graph: ir.Graph) -> list[str]:
     """Returns notices."""
     recurrent = [node.name for node in graphs.all_nodes(graph) if node.op_type == "DynamicQuantizeLSTM"]
     for node in graphs.all_nodes(graph):
-        if node.op_type not in _SPELLINGS:
-            continue
-        if attribute(node, "channels_last") or attribute(node, "weight_prepacked"):
-            raise Error(
-                f"{graphs.describe(node)} has a layout of one runtime's own. "
-                "Give the file that the quantizer wrote, before any runtime has optimized it."
-            )
-        node.attributes.pop("channels_last", None)
-        try:
-            operand(node, 1)  # Each has two operands at least.
-            _SPELLINGS[node.op_type](Writer(node), *node.inputs)
-        except (TypeError, ValueError, LookupError, AssertionError, ZeroDivisionError) as error:
-            raise Error(
-                f"{graphs.describe(node)} has inputs or attributes that do not fit it. Quantize the model again."
-            ) from error
+        if node.op_type in _SPELLINGS and (node.domain or node.op_type not in ROUNDINGS):
+            if attribute(node, "channels_last") or attribute(node, "weight_prepacked"):
+                raise Error(
+                    f"{graphs.describe(node)} has a layout of one runtime's own. "
+                    "Give the file that the quantizer wrote, before any runtime has optimized it."
+                )
+            node.attributes.pop("channels_last", None)
+            forms.apply(_SPELLINGS[node.op_type], node, "Quantize the model without that.")
     return [f"{name}: keeps its quantized weights, but computes in float" for name in recurrent]
+
+
+def _exactly(inputs: tuple[Any, ...], count: int) -> tuple[Any, ...]:
+    """With None for those that are left out."""
+    if any(inputs[count:]):
+        raise FormError("more inputs than its schema had")
+    return (*inputs, *[None] * count)[:count]
 
 
 def _close(w: Writer, result: ir.Value, scale: Any, zero_point: Any, like: Any, axis: int = 1) -> None:
@@ -51,7 +52,7 @@ def _close(w: Writer, result: ir.Value, scale: Any, zero_point: Any, like: Any, 
 
 
 def _float_op(w: Writer, *operands: Any) -> ir.Value:
-    return w.op(w.node.op_type.removeprefix("QLinear"), *operands, **w.node.attributes)
+    return w.op(w.node.op_type.removeprefix("QLinear"), *operands, **w.other_attributes())
 
 
 def _unary(w: Writer, x: Any, scale: Any, zero_point: Any, y_scale: Any, y_zero: Any = None) -> None:
@@ -59,25 +60,26 @@ def _unary(w: Writer, x: Any, scale: Any, zero_point: Any, y_scale: Any, y_zero:
 
 
 def _softmax(w: Writer, x: Any, scale: Any, zero_point: Any, y_scale: Any, y_zero: Any = None) -> None:
-    result = w.op("Softmax", w.dequantize(x, scale, zero_point), axis=attribute(w.node, "axis", -1))
-    if attribute(w.node, "opset", 13) < 13 and (softmax := result.producer()):
+    result = w.op("Softmax", w.dequantize(x, scale, zero_point), axis=w.attribute("axis", -1))
+    if w.attribute("opset", 13) < 13 and (softmax := result.producer()):
         opset.mark_flattening(softmax)
     _close(w, result, y_scale, y_zero, x)
 
 
 def _mean(w: Writer, x: Any, scale: Any, zero_point: Any, y_scale: Any, y_zero: Any = None) -> None:
-    axes, keep = np.array(attribute(w.node, "axes", []), np.int64), attribute(w.node, "keepdims", 1)
+    axes, keep = np.array(w.attribute("axes", []), np.int64), w.attribute("keepdims", 1)
     _close(w, w.op("ReduceMean", w.dequantize(x, scale, zero_point), axes, keepdims=keep), y_scale, y_zero, x)
 
 
 def _binary(w: Writer, *inputs: Any) -> None:
-    scale, zero_point = (*inputs, None)[6:8]
+    scale, zero_point = _exactly(inputs, 8)[6:]
     _close(w, _float_op(w, w.dequantize(*inputs[:3]), w.dequantize(*inputs[3:6])), scale, zero_point, inputs[0])
 
 
 def _where(w: Writer, condition: Any, *inputs: Any) -> None:
     result = _float_op(w, condition, w.dequantize(*inputs[:3]), w.dequantize(*inputs[3:6]))
-    _close(w, result, inputs[6], inputs[7], inputs[0])
+    scale, zero_point = _exactly(inputs, 8)[6:]
+    _close(w, result, scale, zero_point, inputs[0])
 
 
 def _concat(w: Writer, scale: Any, zero_point: Any, *inputs: Any) -> None:
@@ -93,7 +95,7 @@ def _product(w: Writer, a: Any, b: Any) -> ir.Value:
 
 
 def _conv(w: Writer, *inputs: Any) -> None:
-    x, x_scale, x_zero, weight, scale, zero_point, y_scale, y_zero, bias = (*inputs, None)[:9]
+    x, x_scale, x_zero, weight, scale, zero_point, y_scale, y_zero, bias = _exactly(inputs, 9)
     operands = [w.dequantize(x, x_scale, x_zero), w.dequantize(weight, scale, zero_point, axis=0)]
     if bias is not None:
         operands.append(w.dequantize(bias, _product(w, x_scale, scale), axis=0))
@@ -107,16 +109,16 @@ def _matmul(w: Writer, *inputs: Any) -> None:
 
 
 def _gemm(w: Writer, *inputs: Any) -> None:
-    a, a_scale, a_zero, b, b_scale, b_zero, bias, scale, zero_point = (*inputs, None, None, None)[:9]
+    a, a_scale, a_zero, b, b_scale, b_zero, bias, scale, zero_point = _exactly(inputs, 9)
     columns = 0 if attribute(w.node, "transB") else 1
     operands = [w.dequantize(a, a_scale, a_zero), w.dequantize(b, b_scale, b_zero, axis=columns)]
     if bias is not None:
         step = w.op("Mul", _product(w, a_scale, b_scale), np.float32(attribute(w.node, "alpha", 1)))
         operands.append(w.dequantize(bias, step, axis=-1))
     if scale is None:
-        w.finish("Gemm", *operands, **w.node.attributes)
+        w.finish("Gemm", *operands, **w.other_attributes())
     else:
-        _close(w, w.op("Gemm", *operands, **w.node.attributes), scale, zero_point, a)
+        _close(w, w.op("Gemm", *operands, **w.other_attributes()), scale, zero_point, a)
 
 
 def _linear(w: Writer, x: ir.Value, weight: ir.Value, bias: Any) -> None:
@@ -128,7 +130,7 @@ def _linear(w: Writer, x: ir.Value, weight: ir.Value, bias: Any) -> None:
 
 
 def _integer_to_float(w: Writer, *inputs: Any) -> None:
-    a, b, a_scale, b_scale, a_zero, b_zero, bias = (*inputs, None, None, None)[:7]
+    a, b, a_scale, b_scale, a_zero, b_zero, bias = _exactly(inputs, 7)
     x = w.op("DequantizeLinear", a, a_scale, a_zero, axis=-2)
     _linear(w, x, w.op("DequantizeLinear", b, b_scale, b_zero, axis=-1), bias)
 
@@ -139,11 +141,11 @@ def _dynamic_matmul(w: Writer, a: Any, b: Any, scale: Any, zero_point: Any = Non
 
 
 def _lstm(w: Writer, x: Any, *inputs: Any) -> None:
-    weights = []
+    weights, inputs = [], _exactly(inputs, 11)
     for codes, start in zip(inputs[:2], (7, 9), strict=True):
         scale, zero_point = (w.op("Reshape", each, np.array([0, 1, -1])) for each in inputs[start : start + 2])
         weights.append(w.op("Transpose", w.dequantize(codes, scale, zero_point), perm=[0, 2, 1]))
-    w.finish("LSTM", x, *weights, *inputs[2:7], **w.node.attributes)
+    w.finish("LSTM", x, *weights, *inputs[2:7], **w.other_attributes())
 
 
 def _stored(w: Writer, value: ir.Value) -> np.ndarray:
@@ -169,14 +171,13 @@ def _blocks(w: Writer, codes: ir.Value, scale: Any, zero_point: Any, bits: int, 
         zero_point = np.full(_stored(w, scale).shape, 2 ** (bits - 1), _UNSIGNED[bits].numpy())
     elif _stored(w, zero_point).dtype == np.uint8:
         zero_point = _unpacked(w, zero_point, bits, _stored(w, scale).shape)
-    return w.op(
-        "DequantizeLinear", codes, scale, zero_point, axis=axis, block_size=attribute(w.node, "block_size", 128)
-    )
+    return w.op("DequantizeLinear", codes, scale, zero_point, axis=axis, block_size=w.attribute("block_size", 128))
 
 
 def _n_bits(w: Writer, x: Any, b: Any, scale: Any, zero_point: Any = None, order: Any = None, bias: Any = None) -> None:
-    depth, columns, bits = attribute(w.node, "K"), attribute(w.node, "N"), attribute(w.node, "bits", 4)
-    if order is not None and (_stored(w, order)[:depth] != np.arange(depth) // attribute(w.node, "block_size")).any():
+    w.ignore("accuracy_level")  # It allows a less exact product, and does not ask for one.
+    depth, columns, bits = w.attribute("K"), w.attribute("N"), w.attribute("bits", 4)
+    if order is not None and (_stored(w, order)[:depth] != np.arange(depth) // w.attribute("block_size")).any():
         raise Error(f"{graphs.describe(w.node)} reorders its blocks (g_idx). Quantize the model without that.")
     scale = graphs.add_constant(w.node, "scale", _stored(w, scale).reshape(columns, -1))
     if zero_point is not None and _stored(w, zero_point).dtype != np.uint8:
@@ -186,35 +187,37 @@ def _n_bits(w: Writer, x: Any, b: Any, scale: Any, zero_point: Any = None, order
 
 
 def _gather(w: Writer, table: Any, indices: Any, scale: Any, zero_point: Any = None) -> None:
-    bits, axis = attribute(w.node, "bits", 4), attribute(w.node, "quantize_axis", 1)
+    bits, axis = w.attribute("bits", 4), w.attribute("quantize_axis", 1)
     if table.dtype == ir.DataType.UINT8:
         *rows, width = _stored(w, table).shape
         table = _blocks(w, _unpacked(w, table, bits, (*rows, width * 8 // bits)), scale, zero_point, bits, axis)
     else:
-        size = attribute(w.node, "block_size", 128)
+        size = w.attribute("block_size", 128)
         table = w.op("DequantizeLinear", table, scale, zero_point, axis=axis, block_size=size)
-    w.finish("Gather", table, indices, axis=attribute(w.node, "gather_axis", 0))
+    w.finish("Gather", table, indices, axis=w.attribute("gather_axis", 0))
 
 
 def _attention(w: Writer, *inputs: Any) -> None:
-    x, weight, bias, x_scale, scale, mask, x_zero, zero_point, past = (*inputs, None, None, None, None)[:9]
+    x, weight, bias, x_scale, scale, mask, x_zero, zero_point, past = _exactly(inputs, 9)
     x, weight = w.dequantize(x, x_scale, x_zero), w.dequantize(weight, scale, zero_point)
-    graphs.become(w.node, "Attention", [x, weight, bias, mask, past], **w.node.attributes)  # for `fused_ops`
+    w.finish("Attention", x, weight, bias, mask, past, **w.other_attributes())
+    w.node.domain = MICROSOFT
 
 
 def _embeddings(w: Writer, ids: Any, segments: Any, *inputs: Any) -> None:
-    stored, mask, scales, zero_points = inputs[:5], inputs[5], inputs[6:11], inputs[11:16]
+    stored, mask, scales, zero_points = inputs[:5], inputs[5], inputs[6:11], _exactly(inputs, 16)[11:]
     tables = [each[0] and w.dequantize(*each) for each in zip(stored, scales, zero_points, strict=True)]
-    graphs.become(w.node, "EmbedLayerNormalization", [ids, segments, *tables, mask], **w.node.attributes)
+    w.finish("EmbedLayerNormalization", ids, segments, *tables, mask, **w.other_attributes())
+    w.node.domain = MICROSOFT
 
 
-def _rounding(w: Writer, *inputs: Any) -> None:
-    w.node.domain = ""
+def _standard(w: Writer, x: Any, scale: Any, zero_point: Any = None) -> None:
+    w.finish(w.node.op_type, x, scale, zero_point, **w.other_attributes())
 
 
 _SPELLINGS: dict[str, Callable[..., None]] = {
     **{f"QLinear{name}": _unary for name in ("AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid")},
-    "DequantizeLinear": _rounding,
+    "DequantizeLinear": _standard,
     "DynamicQuantizeLSTM": _lstm,
     "DynamicQuantizeMatMul": _dynamic_matmul,
     "GatherBlockQuantized": _gather,
@@ -231,5 +234,5 @@ _SPELLINGS: dict[str, Callable[..., None]] = {
     "QLinearReduceMean": _mean,
     "QLinearSoftmax": _softmax,
     "QLinearWhere": _where,
-    "QuantizeLinear": _rounding,
+    "QuantizeLinear": _standard,
 }

@@ -20,6 +20,11 @@ def result_type(node: ir.Node) -> ir.TensorType:
         raise ValueError("it needs an operand, a scale and one result")
     if node.op_type == "DequantizeLinear" and zero_point and zero_point.dtype not in (x.dtype, scale.dtype):
         raise ValueError("the zero point does not have the type of the codes")
+    if (precision := attribute(node, "precision", 0)) not in (0, ir.DataType.FLOAT):
+        raise Error(
+            f"{graphs.describe(node)} divides in {ir.DataType(precision).name.lower()}, and only float32 is supported. "
+            "Remove its attribute `precision`."
+        )
     source = zero_point if node.op_type == "QuantizeLinear" else scale
     implied = source.dtype if source is not None and source.dtype else ir.DataType.UINT8
     return ir.TensorType(ir.DataType(attribute(node, "output_dtype") or implied))

@@ -19,7 +19,7 @@ def random(*shape, seed=0):
 
 def build(text, opset=20, **weights):
     """A model whose nodes are named `to_` and their first output. Python floats become float32."""
-    imports = f'"" : {opset}, "local" : 1'
+    imports = f'"" : {opset}, "local" : 1, "com.microsoft" : 1'
     model = onnx.parser.parse_model(f"<ir_version: 10, opset_import: [{imports}]> main {text}")
     for name, value in weights.items():
         array = np.asarray(value, np.float32 if isinstance(value, float) else None)

@@ -19,12 +19,6 @@ MODULES = (
     *("convinteger", "dequantizelinear", "dynamicquantizelinear"),
     *("matmulinteger", "qlinearconv", "qlinearmatmul", "quantizelinear"),
 )
-# The cases that do not pass, by a part of their names, and why. Each is refused when it is loaded.
-NOT_PASSING = {
-    "e4m3fn": "the codes are float8",
-    "e5m2": "the codes are float8",
-    "float4e2m1": "the codes are float4",
-}
 
 
 def collect():
@@ -36,8 +30,7 @@ def collect():
 
 
 CASES = collect()
-REFUSED = [name for name in CASES if any(part in name for part in NOT_PASSING)]
-PASSING = [name for name in CASES if name not in REFUSED and not name.endswith("_expanded")]
+PASSING = [name for name in CASES if not name.endswith("_expanded")]
 
 
 def array(data):
@@ -79,9 +72,3 @@ def test_case(results, name):
             np.testing.assert_allclose(actual, expected, rtol=case.rtol, atol=case.atol, strict=True)
         else:
             np.testing.assert_array_equal(actual, expected, strict=True)
-
-
-@pytest.mark.parametrize("name", REFUSED)
-def test_float_codes_are_refused(name):
-    with pytest.raises(pyqpipe.Error, match=r"codes of type float\w+, and only integers are supported"):
-        pyqpipe.load(CASES[name].model)

@@ -114,13 +114,13 @@ def test_batch_norm_is_folded(layer, weight):
 
 def test_batch_norm_stays_if_the_layer_has_another_reader():
     graph = on_image("c = Conv(x, w) y = BatchNormalization(c, g, o, m, v)", outputs="float[] y, float[] c")
-    assert ops(graph) == ["Conv", "BatchNormalization"]
+    assert ops(graph) == ["Conv", "Mul", "Add"]
 
 
 @pytest.mark.parametrize(("kernel", "folded"), [(3, True), (7, False)])
 def test_batch_norm_does_not_change_a_shared_weight(kernel, folded):
     body = "c = Conv(x, w, b) n = BatchNormalization(c, g, o, m, v) d = Conv(x, w, b) y = Add(n, d)"
-    assert ("BatchNormalization" not in ops(on_image(body, w=random(6, 4, kernel, kernel)))) == folded
+    assert ("Mul" not in ops(on_image(body, w=random(6, 4, kernel, kernel)))) == folded
 
 
 @pytest.mark.parametrize(("shape", "folded"), [((6, 1, 1), True), ((1, 6, 1, 1), True), ((), True), ((6,), False)])
@@ -155,3 +155,10 @@ def test_auto_pad(mode, op, inputs):
 def test_auto_pad_on_dynamic_images(stride, explicit):
     (node,) = on_image(f'y = Conv<auto_pad = "SAME_UPPER", strides = [{stride}, 1]>(x, w)', size="h, w")
     assert ("pads" in node.attributes) == explicit
+
+
+@pytest.mark.parametrize(("axis", "fused"), [(1, True), (0, False)])
+def test_log_softmax(axis, fused):
+    body = "m = ReduceMax(x, a) s = Sub(x, m) e = Exp(s) t = ReduceSum(e, b) l = Log(t) y = Sub(s, l)"
+    graph = clean(build(f"(float[N, 4] x) => (float[] y) {{ {body} }}", a=[1], b=[axis]))
+    assert (ops(graph) == ["LogSoftmax"]) == fused

@@ -69,7 +69,7 @@ def test_upgrade_keeps_the_meaning(opset, body):
     }
     graph = clean(on_image(body, opset, **{name: value for name, value in weights.items() if name in body}))
     assert graph.opset_imports == {"": 20}
-    assert graph[-1].name == "to_y" or "Softmax" in body
+    assert graph[-1].name == "to_y" or "Softmax" in body or "DFT" in body
 
 
 def test_newer_opsets_stay():

@@ -132,7 +132,7 @@ def test_what_the_optimizer_writes_at_an_old_opset(tmp_path):
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda n: attention(n, do_rotary=1), "has do_rotary, which is not supported"),
+        (lambda n: attention(n, do_rotary=1), "has do_rotary=1, which is not supported"),
         (lambda n: attention(n, i32([3, 5, 0, 0])), "has a mask of shape"),
         (lambda n: n.SkipLayerNormalization("x", "y", n.weight(8), outputs=2, **MS)[1], "has the output"),
         (lambda n: n.FusedMatMul("x", **MS), "do not fit it"),

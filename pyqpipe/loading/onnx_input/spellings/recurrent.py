@@ -9,44 +9,72 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from pyqpipe.loading.onnx_input import graphs
-from pyqpipe.loading.onnx_input.graphs import attribute, dims, optional_input
-from pyqpipe.loading.onnx_input.writer import Writer
+from pyqpipe.loading.onnx_input.graphs import dims
+from pyqpipe.loading.onnx_input.writer import INT64, FormError, Spelling, Writer, dtype_of, like
 
 MAX_UNROLLED = 256
 _DEFAULTS = {"LSTM": ("Sigmoid", "Tanh", "Tanh"), "GRU": ("Sigmoid", "Tanh"), "RNN": ("Tanh",)}
-_ACTIVATIONS = {name.lower(): name for name in ("Relu", "Sigmoid", "Softsign", "Softplus", "Tanh")}
+# Each activation's parameters, with their defaults. None stands where runtimes do not agree on one.
+_PARAMETERS: dict[str, dict[str, float | None]] = {
+    **{name: {} for name in ("Relu", "Sigmoid", "Softplus", "Softsign", "Tanh")},
+    "Affine": {"alpha": None, "beta": None},
+    "Elu": {"alpha": 1.0},
+    "HardSigmoid": {"alpha": 0.2, "beta": 0.5},
+    "LeakyRelu": {"alpha": 0.01},
+    "ScaledTanh": {"alpha": None, "beta": None},
+    "ThresholdedRelu": {"alpha": None},
+}
+_NAMES = {name.lower(): name for name in _PARAMETERS}
+_Activation = tuple[str, dict[str, float]]
 
 
-def is_known(node: ir.Node) -> bool:
-    """Layers with rarer activations are left to IREE."""
-    if node.op_type not in _DEFAULTS or any(value is not None and value.shape is None for value in node.inputs):
-        return False
-    plain = all(name.lower() in _ACTIVATIONS for name in attribute(node, "activations", ()))
-    return plain and isinstance(dims(graphs.operand(node, 2))[-1], int) and not attribute(node, "input_forget")
+def _activations(w: Writer, ways: int) -> list[_Activation]:
+    """Those of all directions. Each takes the next alpha and beta, if it has a use for them."""
+    op_type = w.node.op_type
+    names = w.attribute("activations") or _DEFAULTS[op_type] * ways
+    given = {key: w.attribute(f"activation_{key}", ()) for key in ("alpha", "beta")}
+    numbers, found = {key: iter(each) for key, each in given.items()}, []
+    for name in names:
+        if name.lower() not in _NAMES:
+            raise FormError(f"the activation {name!r}", f"ONNX has {', '.join(_PARAMETERS)}.")
+        defaults, chosen = _PARAMETERS[_NAMES[name.lower()]], {}
+        for key, rest in numbers.items():
+            if key in defaults:
+                if (number := next(rest, defaults[key])) is None:
+                    raise FormError(f"the activation {name!r} with no {key}", f"Give it in activation_{key}.")
+                chosen[key] = number
+            elif op_type == "RNN" and len(given[key]) == len(names):  # One for each direction, used or not.
+                next(rest)
+        found.append((_NAMES[name.lower()], chosen))
+    return found
 
 
 class _Direction:
     """The parameters of one direction, and its step. States have the shape [1, batch, width]."""
 
-    def __init__(self, w: Writer, x: ir.Value, number: int) -> None:
+    def __init__(
+        self, w: Writer, x: ir.Value, number: int, parameters: Sequence[ir.Value | None], activations: list[_Activation]
+    ) -> None:
         node = self.node = w.node
-        self.width: Any = dims(graphs.operand(node, 2))[-1]
-        self.dtype = np.dtype(x.dtype.numpy() if x.dtype else np.float32)
+        assert parameters[1] is not None
+        self.width = w.attribute("hidden_size", dims(parameters[1])[-1])
+        if not isinstance(self.width, int):
+            raise FormError("neither a hidden_size nor weights of a fixed shape", "Give it a hidden_size.")
+        self.dtype = np.dtype(dtype_of(parameters[1]).numpy())
         count = len(_DEFAULTS[node.op_type])
-        names = attribute(node, "activations", ())[number * count :][:count] or _DEFAULTS[node.op_type]
-        self.activations = [_ACTIVATIONS[name.lower()] for name in names]
-        limit = attribute(node, "clip")
+        self.activations = [activations[number * count + index] for index in range(count)]
+        self.coupled = w.attribute("input_forget")
+        limit = w.attribute("clip")
         self.bounds = [w.constant(np.array(sign * limit, self.dtype)) for sign in (-1, 1)] if limit else []
 
         def part(index: int) -> Any:
-            value = optional_input(node, index)
+            value = parameters[index]
             return value and w.op("Gather", value, np.int64(number))
 
-        recurrent, self.inner_bias = part(2), None
-        self.inputs = w.op("MatMul", x, w.op("Transpose", part(1), perm=[1, 0]))
-        self.resets_late = node.op_type == "GRU" and attribute(node, "linear_before_reset")
-        if (bias := part(3)) is not None:
+        recurrent, self.inner_bias = part(1), None
+        self.inputs = w.op("MatMul", x, w.op("Transpose", part(0), perm=[1, 0]))
+        self.resets_late = node.op_type == "GRU" and w.attribute("linear_before_reset")
+        if (bias := part(2)) is not None:
             outer, inner = w.several(2, "Split", bias, num_outputs=2)
             self.inner_bias = inner if self.resets_late else None
             self.inputs = w.op("Add", self.inputs, outer if self.resets_late else w.op("Add", outer, inner))
@@ -54,10 +82,17 @@ class _Direction:
         if node.op_type == "GRU" and not self.resets_late:
             matrices = w.several(2, "Split", recurrent, np.array([2 * self.width, self.width]))
         self.weights = [w.op("Transpose", matrix, perm=[1, 0]) for matrix in matrices]
-        self.peepholes = w.several(3, "Split", peepholes, num_outputs=3) if (peepholes := part(7)) else None
+        self.peepholes = w.several(3, "Split", peepholes, num_outputs=3) if (peepholes := part(3)) else None
 
-    def _activate(self, w: Writer, which: int, x: ir.Value) -> ir.Value:
-        return w.op(self.activations[which], w.op("Clip", x, *self.bounds) if self.bounds else x)
+    def _activate(self, w: Writer, which: int, x: ir.Value, clipped: bool = True) -> ir.Value:
+        name, parameters = self.activations[which]
+        x = w.op("Clip", x, *self.bounds) if self.bounds and clipped else x
+        if name not in ("Affine", "ScaledTanh"):
+            return w.op(name, x, **parameters)
+        alpha, beta = (np.array(parameters[key], self.dtype) for key in ("alpha", "beta"))
+        if name == "Affine":
+            return w.op("Add", w.op("Mul", x, alpha), beta)
+        return w.op("Mul", w.op("Tanh", w.op("Mul", x, beta)), alpha)
 
     def step(self, w: Writer, x: ir.Value, h: ir.Value, c: ir.Value | None = None) -> list[ir.Value]:
         product = w.op("MatMul", h, self.weights[0])
@@ -72,8 +107,13 @@ class _Direction:
             seen = w.op("Add", parts[index], w.op("Mul", cell, self.peepholes[index])) if self.peepholes else None
             return self._activate(w, 0, seen or parts[index])
 
-        c = w.op("Add", w.op("Mul", gate(2, c), c), w.op("Mul", gate(0, c), self._activate(w, 1, parts[3])))
-        return [w.op("Mul", gate(1, c), w.op(self.activations[2], c)), c]
+        if self.coupled:
+            admit = gate(0, c)
+            kept = w.op("Mul", w.op("Sub", np.ones((), self.dtype), admit), c)
+        else:
+            kept, admit = w.op("Mul", gate(2, c), c), gate(0, c)
+        c = w.op("Add", kept, w.op("Mul", admit, self._activate(w, 1, parts[3])))
+        return [w.op("Mul", gate(1, c), self._activate(w, 2, c, clipped=False)), c]
 
     def _gru(self, w: Writer, x: ir.Value, product: ir.Value, h: ir.Value) -> list[ir.Value]:
         product = w.op("Add", product, self.inner_bias) if self.inner_bias else product
@@ -106,7 +146,7 @@ def _unrolled(w: Writer, cell: _Direction, steps: int, back: bool, lengths: Any,
 
 
 def _looped(w: Writer, cell: _Direction, back: bool, lengths: Any, states: list[ir.Value]) -> list[Any]:
-    steps = w.op("Gather", w.op("Shape", cell.inputs), np.int64(0))
+    steps = w.size(cell.inputs, 0)
     name = f"{w.node.name}/{'backward' if back else 'forward'}"
     turn, going, *inner_states = arguments = [ir.Value(name=f"{name}/input_{n}") for n in range(2 + len(states))]
     end = ir.node("Identity", [going], name=name)
@@ -124,22 +164,35 @@ def _looped(w: Writer, cell: _Direction, back: bool, lengths: Any, states: list[
     return [stack, *last]
 
 
-def spell_out(node: ir.Node) -> list[ir.Node]:
-    """Takes a node whose outputs are inferred. Returns the nodes that now stand for it."""
-    w, batch_first, way = Writer(node), attribute(node, "layout", 0), attribute(node, "direction", "forward")
+def _layer(
+    w: Writer,
+    source: ir.Value,
+    weight: ir.Value,
+    recurrent: ir.Value,
+    bias: ir.Value | None = None,
+    lengths: ir.Value | None = None,
+    h: ir.Value | None = None,
+    c: ir.Value | None = None,
+    peepholes: ir.Value | None = None,
+) -> None:
+    batch_first = w.attribute("layout", 0)
+    ways = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[w.attribute("direction", "forward")]
 
     def swapped(value: Any) -> Any:
         return w.op("Transpose", value, perm=[1, 0, 2]) if batch_first and value is not None else value
 
-    source = graphs.operand(node, 0)
-    x, steps = swapped(source), dims(source)[1 if batch_first else 0]
-    x.type = source.type
-    lengths = optional_input(node, 4)
-    lengths = lengths and w.op("Cast", w.op("Reshape", lengths, np.array([1, -1, 1])), to=int(ir.DataType.INT64))
-    given = [swapped(optional_input(node, index)) for index in ((5, 6) if node.op_type == "LSTM" else (5,))]
+    x, steps, activations = swapped(source), dims(source)[1 if batch_first else 0], _activations(w, len(ways))
+    if (
+        h is not None
+        and isinstance(batch := dims(h)[0 if batch_first else 1], int)
+        and batch != dims(source)[0 if batch_first else 1]
+    ):
+        x = w.reshape(x, w.size(x, 0), batch, w.size(x, 2))  # A first state does not broadcast: it fixes the batch.
+    lengths = lengths and w.cast(w.op("Reshape", lengths, np.array([1, -1, 1])), INT64)
+    given = [swapped(state) for state in ((h, c) if w.node.op_type == "LSTM" else (h,))]
     runs = []
-    for number, back in enumerate([False, True] if way == "bidirectional" else [way == "reverse"]):
-        cell = _Direction(w, x, number)
+    for number, back in enumerate(ways):
+        cell = _Direction(w, x, number, (weight, recurrent, bias, peepholes), activations)
         shape = w.op("Concat", np.array([1]), w.op("Shape", x, start=1, end=2), np.array([cell.width]), axis=0)
         zeros = w.op("Expand", np.zeros((), cell.dtype), shape)
         states = [zeros if each is None else w.op("Gather", each, np.array([number])) for each in given]
@@ -153,6 +206,10 @@ def spell_out(node: ir.Node) -> list[ir.Node]:
 
     stacks, *finals = zip(*runs, strict=True)
     y = joined([w.op("Unsqueeze", stack, np.array([1])) for stack in stacks], 1)
-    ends = [w.op("Identity", swapped(joined(each, 0))) for each in finals]
-    w.replace(w.op("Transpose", y, perm=[2, 0, 1, 3]) if batch_first else y, *ends)
-    return w.added
+    ends = [joined(each, 0) for each in finals]
+    if lengths is not None:  # As in ONNX Runtime, an empty sequence does not pass its first state on.
+        ends = [w.op("Where", w.op("Greater", lengths, np.int64(0)), end, like(source, 0)) for end in ends]
+    w.replace(w.op("Transpose", y, perm=[2, 0, 1, 3]) if batch_first else y, *map(swapped, ends))
+
+
+SPELLINGS: dict[str, Spelling] = dict.fromkeys(_DEFAULTS, _layer)

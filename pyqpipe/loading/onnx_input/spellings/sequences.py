@@ -1,4 +1,4 @@
-"""Turns sequences of a known length, which exporters write for lists of tensors, back into tensors."""
+"""Turns sequences of a known length, and optionals of known content, back into tensors."""
 
 import numpy as np
 import onnx_ir as ir
@@ -14,7 +14,9 @@ def unpack_sequence(node: ir.Node) -> list[ir.Node]:
     """
     if node.op_type == "SplitToSequence":
         return _split(node)
-    if node.op_type not in ("SequenceAt", "SequenceInsert", "SequenceLength", "ConcatFromSequence"):
+    if node.op_type in ("OptionalGetElement", "OptionalHasElement"):
+        return _optional(node)
+    if node.op_type not in ("SequenceAt", "SequenceErase", "SequenceInsert", "SequenceLength", "ConcatFromSequence"):
         return []
     maker = operand(node, 0).producer()
     if maker is None or maker.op_type not in ("SequenceConstruct", "SequenceEmpty"):
@@ -28,6 +30,12 @@ def unpack_sequence(node: ir.Node) -> list[ir.Node]:
         if position is None or not -len(items) <= position < len(items):
             return []
         graphs.become(node, "Identity", [items[int(position)]])
+    elif node.op_type == "SequenceErase":
+        position = -1 if optional_input(node, 1) is None else graphs.scalar(node.inputs[1])
+        if position is None or not -len(items) <= position < len(items) or len(items) == 1:
+            return []
+        del items[int(position)]
+        graphs.become(node, "SequenceConstruct", items)
     elif node.op_type == "SequenceInsert":
         position = len(items) if optional_input(node, 2) is None else graphs.scalar(node.inputs[2])
         if position is None or abs(position) > len(items):
@@ -41,6 +49,20 @@ def unpack_sequence(node: ir.Node) -> list[ir.Node]:
             items = [each.outputs[0] for each in added]
         graphs.become(node, "Concat", items, axis=axis)
     return [*added, node]
+
+
+def _optional(node: ir.Node) -> list[ir.Node]:
+    content = optional_input(node, 0)
+    if (maker := graphs.producer(content, "Optional")) is not None:
+        content = optional_input(maker, 0)
+    elif content is not None and isinstance(content.type, ir.OptionalType):
+        return []
+    if node.op_type == "OptionalHasElement":
+        content = graphs.add_constant(node, "has_element", np.array(content is not None))
+    elif content is None:
+        return []
+    graphs.become(node, "Identity", [content])
+    return [node]
 
 
 def _split(node: ir.Node) -> list[ir.Node]:

@@ -1,0 +1,78 @@
+"""Which ops are in the core set, and how each of the others is spelled."""
+
+import onnx_ir as ir
+
+from pyqpipe.loading.onnx_input import forms
+from pyqpipe.loading.onnx_input.spellings import (
+    axes,
+    definitions,
+    elementwise,
+    fused,
+    fused_attention,
+    grouped_attention,
+    indexing,
+    normalization,
+    products,
+    random,
+    recurrent,
+    signals,
+)
+from pyqpipe.loading.onnx_input.writer import MICROSOFT, Spelling
+
+_CORE = """
+    Abs Acos Acosh Add And Asin Asinh Atan Atanh BitCast BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Cast Ceil
+    Celu Clip Cos Cosh Div Elu Equal Erf Exp Floor Gelu Greater GreaterOrEqual HardSigmoid HardSwish IsInf IsNaN
+    LeakyRelu Less LessOrEqual Log Max Mean Min Mish Mod Mul Neg Not Or Pow PRelu Reciprocal Relu Round Selu Shrink
+    Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Sub Sum Tan Tanh ThresholdedRelu Where Xor
+
+    ArgMax ArgMin CumProd CumSum Gemm Hardmax LayerNormalization LogSoftmax MatMul ReduceL1 ReduceL2 ReduceLogSum
+    ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare Softmax
+
+    Concat ConstantOfShape DepthToSpace Expand EyeLike Flatten Gather GatherElements GatherND Identity OneHot Pad Range
+    Reshape ReverseSequence ScatterElements ScatterND Shape Size Slice SpaceToDepth Split Squeeze Tile Transpose Trilu
+    Unsqueeze
+
+    AveragePool Col2Im Compress Conv ConvTranspose DeformConv Det GlobalAveragePool GlobalLpPool GlobalMaxPool
+    GridSample LpPool LRN MaxPool MaxUnpool NonMaxSuppression NonZero Resize RoiAlign TopK Unique
+
+    If Loop RandomNormal RandomNormalLike RandomUniform RandomUniformLike
+    DequantizeLinear DynamicQuantizeLinear QuantizeLinear
+"""
+CORE = frozenset(_CORE.split())
+"""The ops of a clean model."""
+
+_STANDARD: dict[str, Spelling] = {
+    **axes.SPELLINGS,
+    **elementwise.SPELLINGS,
+    **indexing.SPELLINGS,
+    **normalization.SPELLINGS,
+    **products.SPELLINGS,
+    **random.SPELLINGS,
+    **recurrent.SPELLINGS,
+    **signals.SPELLINGS,
+}
+LENIENT = ("Einsum", "Range", "STFT")
+"""Real files have forms of these that ONNX's inference refuses, so they are spelled before it sees them."""
+_ONNX_RUNTIMES: dict[tuple[str, str], Spelling] = {
+    **{
+        (MICROSOFT, name): spelling
+        for family in (fused, fused_attention, grouped_attention)
+        for name, spelling in family.SPELLINGS.items()
+    },
+    ("", "SimplifiedLayerNormalization"): normalization.root_mean_square,
+}
+
+
+def is_onnx_runtimes(node: ir.Node) -> bool:
+    return (node.domain, node.op_type) in _ONNX_RUNTIMES
+
+
+def spell_out(node: ir.Node, opset: int) -> list[ir.Node]:
+    """Returns the nodes that now stand for `node`, or none if it stays. The operands' ranks must be known."""
+    if any(value is not None and (value.shape is None or value.type is None) for value in node.inputs):
+        return []
+    if spelling := _ONNX_RUNTIMES.get((node.domain, node.op_type)):
+        return forms.apply(spelling, node, "Give the model from before ONNX Runtime optimized it.")
+    if not node.domain and (spelling := _STANDARD.get(node.op_type)):
+        return forms.apply(spelling, node, "Export the model without that.")
+    return [] if node.op_type in CORE else definitions.spell_out(node, opset)
