@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO := build/demo
 
-.PHONY: demo test test-matrix test-nodes op-table test-random test-random-presets arm-runtime
+.PHONY: demo test test-matrix test-nodes op-table test-random test-random-presets arm-runtime stress
 
 demo: .venv/demo.installed
 	$(BIN)/python samples/digits.py $(DEMO)
@@ -37,6 +37,10 @@ test-random: .venv/dev.installed
 
 test-random-presets: .venv/dev.installed
 	PYTHONPATH=tests $(BIN)/python -m conformance.fuzz $(or $(SEEDS),0-239) --recipe all --group 12 $(OPTIONS)
+
+# An hour of all that a server does to its sessions. `make stress STRESS='--seconds 600 --seed 1'` changes it.
+stress: .venv/dev.installed
+	PYTHONPATH=tests $(BIN)/python -m stress.watchdog $(STRESS)
 
 # IREE's runtime for Arm, which qemu-user runs.
 arm-runtime: .venv/dev.installed

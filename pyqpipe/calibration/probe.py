@@ -1,6 +1,5 @@
 """Runs a model and returns chosen tensors, by the names that survive every rewrite."""
 
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +15,7 @@ from pyqpipe.model import header
 from pyqpipe.session import Session
 from pyqpipe.session.compiled import Compiled
 from pyqpipe.session.signature import TensorSpec
+from pyqpipe.support.files import TemporaryFolder
 from qpipe_dialect.attributes import write
 from qpipe_dialect.context import ir_context
 from qpipe_dialect.errors import Error, suggest
@@ -80,7 +80,7 @@ class Probe:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if content := state["_compiled"]:
-            folder = tempfile.TemporaryDirectory(prefix="pyqpipe-")
+            folder = TemporaryFolder()
             (path := Path(folder.name, "probe.vmfb")).write_bytes(content)
             self._compiled = Compiled(path, keep=folder)
             self._session = Session(self._compiled, threads=1)

@@ -16,6 +16,7 @@ def run(
     data: Annotated[Path, typer.Option("--input", metavar="DATA", help="Samples: an .npz, an .npy or a folder.")],
     output: Annotated[Path, output_option("OUT.npz")],
     threads: Annotated[int | None, typer.Option(help="By default, one for each core.")] = None,
+    no_verify: Annotated[bool, typer.Option("--no-verify", help="Skips the checksums of the weights.")] = False,
     as_json: Json = False,
 ) -> None:
     """Run a compiled model on samples, and save its outputs with the samples along the first axis."""
@@ -24,7 +25,7 @@ def run(
     from pyqpipe.samples.progress import track
 
     check_output(output, inputs_of(model, data))
-    session = pyqpipe.Session(model, threads)
+    session = pyqpipe.Session(model, threads, verify=not no_verify)
     samples, results = read_samples(data, session.signature.inputs), OutputArrays()
     for batch in track(samples, "Running"):
         results.add(batch, session.run(batch.inputs))

@@ -1,6 +1,5 @@
 """`compile`: from a model to a `.vmfb` that is whole in itself."""
 
-import tempfile
 from pathlib import Path
 
 from pyqpipe.compiler.compilable import check_compilable
@@ -10,6 +9,7 @@ from pyqpipe.loading import Source, load
 from pyqpipe.model import Model, header
 from pyqpipe.model.index_bounds import lookups
 from pyqpipe.session.compiled import FORMAT, Compiled
+from pyqpipe.support.files import TemporaryFolder
 from qpipe_dialect import ops
 from qpipe_dialect.attributes import read, write
 from qpipe_dialect.base import Op
@@ -59,7 +59,7 @@ def compile(model: Source, target: str | Target = "cpu") -> Compiled:
 def build(fused: Program, target: Target, *, plain: bool = False) -> Compiled:
     """Compiles a program as it stands after the fuse stage. `plain` is that of the pass `lower`."""
     check_compilable(fused, fused=True)
-    folder = tempfile.TemporaryDirectory(prefix="pyqpipe-")
+    folder = TemporaryFolder()
     source, weights, output = (Path(folder.name) / name for name in ("model.mlir", "model.safetensors", "model.vmfb"))
     try:
         with ir_context():

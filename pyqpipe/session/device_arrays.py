@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 
 from pyqpipe.session.compiled import IREE_ERRORS, iree_reason
 from pyqpipe.session.devices import Device
+from pyqpipe.session.lifetimes import Held
 from qpipe_dialect.errors import Error
 
 # DLPack's numbers for kinds of element.
@@ -58,21 +59,19 @@ class DeviceArray:
     """An array in a device's memory. It outlives its session, and all sessions on one GPU take it as it is."""
 
     def __init__(self, device: Device, view: rt.HalBufferView, dtype: DTypeLike) -> None:
-        self.device, self._view, self.dtype = device, view, np.dtype(dtype)  # IREE's integers have no sign
+        self.device, self.dtype = device, np.dtype(dtype)  # IREE's integers have no sign
+        self._held = Held(device.held.objects, view)
         self.shape: tuple[int, ...] = tuple(view.shape)
         self._extremes: np.ndarray | None = None
         self.is_shared = False  # with another library, which may write to it
 
-    def __del__(self) -> None:
-        self._view = None  # a buffer must go before its device
-
     @property
     def view(self) -> rt.HalBufferView:
-        return self._view
+        return self._held.objects[1]
 
     @staticmethod
     def upload(device: Device, array: np.ndarray) -> "DeviceArray":
-        return DeviceArray(device, device.upload(array), array.dtype)
+        return device.use(lambda: DeviceArray(device, device.upload(array), array.dtype))
 
     @staticmethod
     def borrow(device: Device, tensor: Any, name: str, dtype: str) -> "DeviceArray":
@@ -87,18 +86,23 @@ class DeviceArray:
             if not math.prod(shape):
                 return DeviceArray.upload(device, np.empty(shape, dtype))
             device.wait_for_others()
-            view = device.hal.from_dlpack_capsule(capsule)
-        except (BufferError, *IREE_ERRORS) as error:
-            reason = iree_reason(error)
-        else:
-            borrowed = DeviceArray(device, device.copy(view) if address % _ALIGNMENT else view, dtype)
+            borrowed = device.use(lambda: DeviceArray(device, device.hal.from_dlpack_capsule(capsule), dtype))
+            borrowed = borrowed._copy() if address % _ALIGNMENT else borrowed
             borrowed.is_shared = True
             return borrowed
+        except (BufferError, *IREE_ERRORS) as error:
+            reason = iree_reason(error)
         raise Error(f"Input {name!r} cannot be used where it is: {reason}. Make it contiguous, or pass a NumPy array.")
+
+    def _copy(self) -> "DeviceArray":
+        return self.device.use(lambda: DeviceArray(self.device, self.device.copy(self.view), self.dtype))
 
     def numpy(self) -> np.ndarray:
         """A copy in the host's memory."""
-        return self.device.download(self._view, self.dtype)
+        try:
+            return self.device.read(lambda: self.device.download(self.view, self.dtype))
+        except IREE_ERRORS as error:
+            raise Error(f"Cannot copy {self!r} to the host: {iree_reason(error)}. Free some memory.") from None
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
@@ -116,8 +120,17 @@ class DeviceArray:
         return self.device.dlpack_type, self.device.number
 
     def _address(self) -> int:
-        capsule = self.device.hal.create_dlpack_capsule(self._view, *self.__dlpack_device__())
+        capsule = self.device.hal.create_dlpack_capsule(self.view, *self.__dlpack_device__())
         return int(_inside(capsule).data)
+
+    def _shared_address(self) -> int:
+        try:
+            address = self._address() if math.prod(self.shape) else _ALIGNMENT
+        except IREE_ERRORS:  # IREE does not share memory from CUDA's pools, where it puts results
+            address = 0
+        if not address:
+            self._held = self._copy()._held
+        return address or self._address()
 
     def __dlpack__(
         self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
@@ -128,14 +141,8 @@ class DeviceArray:
         if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
             raise BufferError(f"The array is on {self.device.api}. Copy it to the host with .numpy().")
         if copy:
-            return DeviceArray(self.device, self.device.copy(self._view), self.dtype).__dlpack__()
-        try:
-            address = self._address() if math.prod(self.shape) else _ALIGNMENT
-        except IREE_ERRORS:  # IREE does not share memory from CUDA's pools, where it puts results
-            address = 0
-        if not address:
-            self._view = self.device.copy(self._view)
-            address = self._address()
+            return self._copy().__dlpack__()
+        address = self.device.use(self._shared_address)
         self.is_shared = True
         rt._binding.disable_leak_checker()  # what is still shared when Python exits is never released
         # IREE's own capsule would not keep the device alive, and would give the wrong sign.

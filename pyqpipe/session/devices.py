@@ -1,11 +1,15 @@
 """An open IREE device. Each driver has a kind of its own."""
 
 import functools
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
 import iree.runtime as rt
 import numpy as np
 from numpy.typing import DTypeLike
+
+from pyqpipe.session.lifetimes import Held, Result, Turns, this_process
+from qpipe_dialect.errors import Error
 
 _MEMORY, _USAGE = int(rt.MemoryType.DEVICE_LOCAL), int(rt.BufferUsage.DEFAULT)
 _STAGING_MEMORY = int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE)
@@ -23,10 +27,35 @@ class Device:
     number = 0  # among the devices of its kind
     borrows = False  # whether other libraries' tensors on it are used where they are
     cannot_share = ""  # why other libraries cannot use its memory
-    survives_fork = False
 
-    def __init__(self, hal: rt.HalDevice) -> None:
-        self.hal, self.allocator = hal, hal.allocator
+    def __init__(self, hal: rt.HalDevice, keep: object = None) -> None:
+        """`keep` is freed after the device, whose threads may read it until then."""
+        self.held, self._turns = Held(keep, hal, hal.allocator), Turns(this_process())
+
+    @property
+    def hal(self) -> rt.HalDevice:
+        return self.held.objects[1]
+
+    @property
+    def allocator(self) -> rt.HalAllocator:
+        return self.held.objects[2]
+
+    def use(self, work: Callable[[], Result]) -> Result:
+        """Calls `work` in this thread's turn. The methods that take or give IREE's objects are for use inside it."""
+        if self.held.is_inherited:
+            raise Error(
+                f"This array's {self.api} device does not survive a fork. Copy it with .numpy() before the fork."
+            )
+
+        def current_work() -> Result:
+            with self.current():
+                return work()
+
+        return self._turns.take(current_work)
+
+    def read(self, work: Callable[[], Result]) -> Result:
+        """Like `use`, for work that only downloads."""
+        return self.use(work)
 
     def current(self) -> AbstractContextManager[None]:
         """Lets this thread use the device."""
@@ -36,16 +65,14 @@ class Device:
         """Waits for the work that other libraries have started on the device."""
 
     def upload(self, array: np.ndarray) -> rt.HalBufferView:
-        with self.current():
-            return self.allocator.allocate_buffer_copy(_MEMORY, _USAGE, self.hal, array, _element_type(array.dtype))
+        return self.allocator.allocate_buffer_copy(_MEMORY, _USAGE, self.hal, array, _element_type(array.dtype))
 
     def _copied(self, view: rt.HalBufferView, memory: int, usage: int) -> rt.HalBuffer:
-        with self.current():
-            target = self.allocator.allocate_buffer(memory, usage, view.get_buffer().byte_length())
-            timeline = self.hal.create_semaphore(0)
-            ready, done = (rt.HalFence.create_at(timeline, point) for point in (0, 1))
-            self.hal.queue_copy(view.get_buffer(), target, wait_semaphores=ready, signal_semaphores=done)
-            done.wait()
+        target = self.allocator.allocate_buffer(memory, usage, view.get_buffer().byte_length())
+        timeline = self.hal.create_semaphore(0)
+        ready, done = rt.HalFence.create_at(timeline, 0), rt.HalFence.create_at(timeline, 1)
+        self.hal.queue_copy(view.get_buffer(), target, wait_semaphores=ready, signal_semaphores=done)
+        done.wait()
         return target
 
     def copy(self, view: rt.HalBufferView) -> rt.HalBufferView:

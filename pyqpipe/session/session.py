@@ -2,25 +2,24 @@
 
 import numbers
 import os
-import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-import iree.runtime as rt
 import numpy as np
 
-from pyqpipe.session.compiled import ENTRY_POINT, IREE_ERRORS, Compiled, iree_reason, map_module, vm_instance
+from pyqpipe.session.compiled import IREE_ERRORS, Compiled, iree_reason, load_module
+from pyqpipe.session.contexts import Array, Context, Fetch
 from pyqpipe.session.device_arrays import DeviceArray
+from pyqpipe.session.devices import Device
 from pyqpipe.session.drivers import DRIVERS
 from pyqpipe.session.hardware import MAX_THREADS, usable_cores
-from pyqpipe.session.inputs import Shape, as_array, check_mapping, check_names, check_shapes, convert
+from pyqpipe.session.inputs import as_array, check_mapping, check_names, check_shapes, convert
+from pyqpipe.session.module_files import Reading
 from pyqpipe.session.signature import TensorSpec
 from pyqpipe.support.files import StrPath
 from qpipe_dialect.errors import Error
-
-Array = TypeVar("Array")
 
 
 class WrongDevice(Error):
@@ -35,13 +34,19 @@ class WrongDevice(Error):
 
 
 class Session:
-    """A model, mapped into memory, with `threads` threads of its own: by default, one for each usable core.
+    """A model in memory, with `threads` threads of its own: by default, one for each usable core.
 
     Several threads may call one session, and take turns. For calls that overlap, give each thread its own session:
-    those of one file share the weights' memory. A file for Vulkan or CUDA runs on the first such GPU.
+    those of one file share the weights' memory, and so do forked children. A file for Vulkan or CUDA runs on the first
+    such GPU.
+
+    The file is read once, and may change afterwards. With `mapped`, it is mapped instead, so that unrelated processes
+    share it, and it must be replaced only by a rename. `verify=False` skips the checksums of its weights.
     """
 
-    def __init__(self, model: StrPath | Compiled, threads: int | None = None) -> None:
+    def __init__(
+        self, model: StrPath | Compiled, threads: int | None = None, *, mapped: bool = False, verify: bool = True
+    ) -> None:
         if not isinstance(model, Compiled | str | os.PathLike):
             raise Error(f"A Session takes a .vmfb path or the result of pyqpipe.compile, not {type(model).__name__}.")
         if threads is not None and not (isinstance(threads, numbers.Integral) and 1 <= threads <= MAX_THREADS):
@@ -49,46 +54,47 @@ class Session:
         self.threads = usable_cores() if threads is None else int(threads)
         self._model = model  # A Compiled may own the file.
         self._path = model.path if isinstance(model, Compiled) else Path(model)
-        module, self.signature, self.target = map_module(self._path)
+        self._loaded = load_module(self._path, Reading.MAP if mapped else Reading.COPY, verify)
+        self.signature, self.target = self._loaded.signature, self._loaded.target
+        self._opened = self._open()
+
+    def _open(self) -> Context:
         api = self.target.partition(":")[0]
-        if (
-            obstacle := DRIVERS[api].obstacle(self.target)
-            if api in DRIVERS
-            else f"this pyqpipe has no driver for {api}"
-        ):
+        if api not in DRIVERS:
+            raise WrongDevice(self._path, self.target, f"this pyqpipe has no driver for {api}")
+        if obstacle := DRIVERS[api].obstacle(self.target):
             raise WrongDevice(self._path, self.target, obstacle)
         try:
-            self._device = DRIVERS[api].open(self.threads)
-            with self._device.current():
-                hal = rt.create_hal_module(vm_instance(), self._device.hal)
-                self._context = rt.VmContext(vm_instance(), [hal, module])
+            return Context(DRIVERS[api].open(self.threads, keep=self._loaded.module), self._loaded)
         except IREE_ERRORS as error:
             reason = iree_reason(error)
-            if reason.startswith("this model needs"):  # one of the file's own guards
-                raise WrongDevice(self._path, self.target, reason) from None
+        if reason.startswith("this model needs"):  # one of the file's own guards
+            raise WrongDevice(self._path, self.target, reason)
+        raise Error(
+            f"Cannot load {self._path}, compiled for {self.target}: {reason}. Compile the model for this machine."
+        )
+
+    def _context(self) -> Context:
+        if self._loaded.memory.has_changed():
             raise Error(
-                f"Cannot load {self._path}, compiled for {self.target}: {reason}. Compile the model for this machine."
-            ) from error
-        self._module = module
-        self._function = module.lookup_function(ENTRY_POINT)
-        self._last_shapes: list[Shape] = []
-        self._lock = threading.Lock()
-        self._process = os.getpid()
+                f"{self._path} was written to while this session had it mapped. Open it again, and next time "
+                "replace it by a rename, or leave out mapped=True."
+            )
+        if self._opened.device.held.is_inherited:  # A device's threads do not survive a fork, but the weights do.
+            self._opened = self._open()
+        return self._opened
 
     @property
     def variant(self) -> str:
         """The target, or of a file with several variants, the one that was picked for this processor."""
-        function = self._module.lookup_function("variant")
+        context, function = self._context(), self._loaded.module.lookup_function("variant")
         if not function:
             return self.target
-        results = rt.VmVariantList(1)
-        with self._lock:
-            self._context.invoke(function, rt.VmVariantList(0), results)
-        return "cpu:" + self.target.partition(":")[2].split("+")[results.get_variant(0)]
+        return "cpu:" + self.target.partition(":")[2].split("+")[context.number(function)]
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """The outputs by name, as arrays of the caller's own. Inputs that are on the device are used where they are."""
-        outputs = self._run(inputs, self._device.download)
+        outputs = self._run(inputs, lambda device, view, dtype: device.download(view, dtype))
         for spec in self.signature.outputs:
             if spec.declared:  # Only such a model needs ml_dtypes.
                 outputs[spec.name] = outputs[spec.name].astype(getattr(import_module("ml_dtypes"), spec.declared))
@@ -96,85 +102,61 @@ class Session:
 
     def run_on_device(self, inputs: Mapping[str, Any]) -> dict[str, DeviceArray]:
         """Like `run`, with outputs that stay on the device."""
-        return self._run(inputs, lambda view, dtype: DeviceArray(self._device, view, dtype))
+        return self._run(inputs, DeviceArray)
 
     def to_device(self, inputs: Mapping[str, Any]) -> dict[str, DeviceArray]:
         """Checks some or all of the inputs, and puts them on the device for any number of calls."""
-        self._check_process()
+        device = self._context().device
         check_mapping(inputs, self.signature.inputs)
         specs = [spec for spec in self.signature.inputs if spec.name in inputs]
         if len(specs) < len(inputs):
             check_names(inputs, self.signature.inputs)
+        arrays = _checked(device, inputs, specs)
         try:
-            arrays = (
-                each if isinstance(each, DeviceArray) else DeviceArray.upload(self._device, each)
-                for each in self._checked(inputs, specs)
-            )
-            return {spec.name: array for spec, array in zip(specs, arrays, strict=True)}
+            return {
+                spec.name: array if isinstance(array, DeviceArray) else DeviceArray.upload(device, array)
+                for spec, array in zip(specs, arrays, strict=True)
+            }
         except IREE_ERRORS as error:
             failure = iree_reason(error)
-        raise Error(f"Cannot copy the inputs to the {self._device.api} device: {failure}. Free some of its memory.")
+        raise Error(f"Cannot copy the inputs to the {device.api} device: {failure}. Free some of its memory.")
 
-    def _check_process(self) -> None:
-        if not self._device.survives_fork and os.getpid() != self._process:
-            raise Error("A Session's threads do not survive a fork. Create the Session in the process that uses it.")
-
-    def _resident(self, value: Any, spec: TensorSpec) -> DeviceArray | None:
-        """`value` as it lies on the device, or None if it has to come by way of the host."""
-        if isinstance(value, DeviceArray):
-            if value.device is not self._device or value.dtype != spec.dtype:
-                return None
-            if value.is_shared:
-                self._device.wait_for_others()
-            return value
-        place = getattr(value, "__dlpack_device__", None) if self._device.borrows else None
-        if place is None or tuple(place()) != (self._device.dlpack_type, self._device.number):
-            return None
-        return DeviceArray.borrow(self._device, value, spec.name, spec.dtype)
-
-    def _checked(self, inputs: Mapping[str, Any], specs: Sequence[TensorSpec]) -> list[np.ndarray | DeviceArray]:
-        arrays: list[np.ndarray | DeviceArray] = []
-        for spec in specs:
-            resident = self._resident(inputs[spec.name], spec)
-            if resident is not None and spec.bounds:
-                convert(resident.extremes(), spec)
-            arrays.append(convert(as_array(inputs[spec.name], spec.name), spec) if resident is None else resident)
-        check_shapes([array.shape for array in arrays], specs)
-        return arrays
-
-    def _run(self, inputs: Mapping[str, Any], fetch: Callable[[rt.HalBufferView, str], Array]) -> dict[str, Array]:
-        specs = self.signature.inputs
-        self._check_process()
+    def _run(self, inputs: Mapping[str, Any], fetch: Fetch[Array]) -> dict[str, Array]:
+        context, specs = self._context(), self.signature.inputs
         check_mapping(inputs, specs)
         check_names(inputs, specs)
-        arrays = self._checked(inputs, specs)
-        with self._lock, self._device.current():
-            try:
-                return self._invoke(arrays, fetch)
-            except IREE_ERRORS as error:
-                failure = iree_reason(error)
-        # Raised out here, since the traceback of IREE's error holds buffers, which must not outlive the device.
+        arrays = _checked(context.device, inputs, specs)
+        try:
+            return context.call(arrays, fetch)
+        except IREE_ERRORS as error:
+            failure = iree_reason(error)
         given = ", ".join(f"{spec.name} {list(array.shape)}" for spec, array in zip(specs, arrays, strict=True))
         raise Error(f"{self._path} failed to run: {failure}. Check that the model accepts these inputs: {given}.")
 
-    def _invoke(
-        self, arrays: list[np.ndarray | DeviceArray], fetch: Callable[[rt.HalBufferView, str], Array]
-    ) -> dict[str, Array]:
-        """Calls the context directly, which takes half the time of IREE's FunctionInvoker."""
-        shapes = [array.shape for array in arrays]
-        if shapes != self._last_shapes:
-            # The allocator reuses only blocks of equal size, so those of other shapes would pile up.
-            self._device.allocator.trim()
-            self._last_shapes = shapes
-        arguments = rt.VmVariantList(len(arrays))
-        for array in arrays:
-            arguments.push_ref((array.view if isinstance(array, DeviceArray) else self._device.upload(array)).ref)
-        results = rt.VmVariantList(len(self.signature.outputs))
-        self._context.invoke(self._function, arguments, results)
-        return {
-            spec.name: fetch(results.get_as_object(index, rt.HalBufferView), spec.dtype)
-            for index, spec in enumerate(self.signature.outputs)
-        }
-
     def __repr__(self) -> str:
         return f"<Session of {self._path} on {self.target}, threads={self.threads}>"
+
+
+def _resident(device: Device, value: Any, spec: TensorSpec) -> DeviceArray | None:
+    """`value` as it lies on the device, or None if it has to come by way of the host."""
+    if isinstance(value, DeviceArray):
+        if value.device is not device or value.dtype != spec.dtype:
+            return None
+        if value.is_shared:
+            device.wait_for_others()
+        return value
+    place = getattr(value, "__dlpack_device__", None) if device.borrows else None
+    if place is None or tuple(place()) != (device.dlpack_type, device.number):
+        return None
+    return DeviceArray.borrow(device, value, spec.name, spec.dtype)
+
+
+def _checked(device: Device, inputs: Mapping[str, Any], specs: Sequence[TensorSpec]) -> list[np.ndarray | DeviceArray]:
+    arrays: list[np.ndarray | DeviceArray] = []
+    for spec in specs:
+        resident = _resident(device, inputs[spec.name], spec)
+        if resident is not None and spec.bounds:
+            convert(resident.extremes(), spec)
+        arrays.append(convert(as_array(inputs[spec.name], spec.name), spec) if resident is None else resident)
+    check_shapes([array.shape for array in arrays], specs)
+    return arrays

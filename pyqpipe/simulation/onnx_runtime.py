@@ -1,7 +1,6 @@
 """ONNX Runtime as the independent reference. It never serves a compiled model."""
 
 import os
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import onnx_ir
 
 from pyqpipe.model.onnx_export.files import write_model
 from pyqpipe.model.onnx_export.graph import Exporter
+from pyqpipe.support.files import TemporaryFolder
 from qpipe_dialect.context import ir_context
 from qpipe_dialect.errors import Error
 from qpipe_passes.program import Program
@@ -58,7 +58,7 @@ def open_model(model: onnx_ir.Model, *, quick: bool = False) -> Reference:
 
     With `quick`, it decodes the weights once and fuses float ops, but still rounds just where the model does.
     """
-    folder = tempfile.TemporaryDirectory(prefix="pyqpipe-", ignore_cleanup_errors=True)
+    folder = TemporaryFolder()
     write_model(model, Path(folder.name) / "model.onnx", limit=0)
     return Reference(Path(folder.name) / "model.onnx", optimized=quick, keep=folder, as_written=quick)
 

@@ -2,6 +2,9 @@
 
 import os
 import secrets
+import shutil
+import tempfile
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -9,6 +12,19 @@ from pathlib import Path
 from qpipe_dialect.errors import Error
 
 StrPath = str | os.PathLike[str]
+
+
+class TemporaryFolder:
+    """Like `tempfile.TemporaryDirectory`, but a forked child that drops it or exits leaves it to the parent."""
+
+    def __init__(self) -> None:
+        self.name = tempfile.mkdtemp(prefix="pyqpipe-")
+        self.cleanup = weakref.finalize(self, _remove_folder, self.name, os.getpid())
+
+
+def _remove_folder(name: str, owner: int) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(name, ignore_errors=True)
 
 
 def check_output(path: StrPath, protect: Iterable[StrPath] = ()) -> None:

@@ -25,7 +25,9 @@ SAMPLES = 32
 _CODE = {
     "qpipe_dialect": "__init__ errors",
     "pyqpipe": "__init__ moved",
-    "pyqpipe.session": "__init__ compiled device_arrays devices hardware inputs session signature",
+    "pyqpipe.session": (
+        "__init__ compiled contexts device_arrays devices hardware inputs lifetimes module_files session signature"
+    ),
     "pyqpipe.session.drivers": "__init__ base cpu cuda vulkan",
     "pyqpipe.simulation": "__init__ metrics",
     "pyqpipe.support": "__init__ files tables",

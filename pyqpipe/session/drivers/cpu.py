@@ -2,16 +2,14 @@
 
 import os
 import re
-import threading
+from collections.abc import Callable
 
 import iree.runtime as rt
 
 from pyqpipe.session import hardware
 from pyqpipe.session.devices import Device
 from pyqpipe.session.drivers.base import Driver
-
-# The thread count reaches IREE through flags, which the whole process shares.
-_flags_lock = threading.Lock()
+from pyqpipe.session.lifetimes import Result, this_process, without_leftovers
 
 
 class CpuDevice(Device):
@@ -19,11 +17,14 @@ class CpuDevice(Device):
 
     api, dlpack_type = "cpu", 1
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, keep: object) -> None:
         driver = rt._binding.create_hal_driver("local-sync") if threads == 1 else _with_workers(threads)
         # Without the cache, every call allocates its scratch memory anew, and a large block is page-faulted in anew.
-        super().__init__(driver.create_default_device(allocators=["caching"]))
-        self.survives_fork = threads == 1
+        super().__init__(driver.create_default_device(allocators=["caching"]), keep)
+
+    def read(self, work: Callable[[], Result]) -> Result:
+        """It is the host's memory, so this need not wait for a call, and works after a fork."""
+        return without_leftovers(work)
 
     def _mappable(self, view: rt.HalBufferView) -> rt.HalBufferView:
         return view
@@ -33,11 +34,11 @@ def _with_workers(threads: int) -> rt.HalDriver:
     # A plain count leaves the workers to the scheduler, which is best among other sessions, but lets them
     # escape the process's affinity mask. A maximum pins them inside it.
     pin = len(hardware.allowed_cpus()) < (os.cpu_count() or 1) and threads <= hardware.physical_cores()
-    with _flags_lock:
-        rt.flags.parse_flags(
-            f"--task_topology_group_count={0 if pin else threads}", f"--task_topology_max_group_count={threads}"
-        )
-        return rt._binding.create_hal_driver("local-task")
+    # The count reaches IREE through flags, which the whole process shares.
+    rt.flags.parse_flags(
+        f"--task_topology_group_count={0 if pin else threads}", f"--task_topology_max_group_count={threads}"
+    )
+    return rt._binding.create_hal_driver("local-task")
 
 
 class CpuDriver(Driver):
@@ -47,8 +48,8 @@ class CpuDriver(Driver):
         machine = "aarch64" if "arm64" in target else "x86_64" if re.search("x86|avx", target) else None
         return None if machine in (None, hardware.machine()) else f"this processor is {hardware.machine()}"
 
-    def open(self, threads: int) -> Device:
-        return CpuDevice(threads)
+    def open(self, threads: int, keep: object = None) -> Device:
+        return this_process().opening.take(lambda: CpuDevice(threads, keep))
 
 
 CPU = CpuDriver()

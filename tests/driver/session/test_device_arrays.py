@@ -76,6 +76,11 @@ def test_device_arrays_are_checked_like_others(session):
         session.to_device(INPUTS["x"])
 
 
+def test_empty_arrays_go_to_the_device_and_back(session):
+    empty = session.to_device({"x": np.ones((0, 4)), "ids": np.ones(0, int)})
+    np.testing.assert_array_equal(empty["x"].numpy(), np.ones((0, 4), np.float32), strict=True)
+
+
 def test_dlpack_shares_the_memory():
     session = Session(compiled("cpu"))
     outputs = session.run_on_device(INPUTS)

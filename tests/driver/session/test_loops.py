@@ -8,7 +8,6 @@ import onnx
 import pytest
 
 import pyqpipe
-from devices import need
 
 # The second state has nothing to do with the condition or the first, so waiting for those would not hold it back.
 MODEL = """<ir_version: 10, opset_import: ["" : 20]>
@@ -30,10 +29,8 @@ print(peaks[1] - peaks[0])"""
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize("target", ["cpu", "vulkan"])
-def test_memory_does_not_grow_with_the_steps(target):
-    need(target)
-    compiled = pyqpipe.compile(onnx.parser.parse_model(MODEL), target)
+def test_memory_does_not_grow_with_the_steps():
+    compiled = pyqpipe.compile(onnx.parser.parse_model(MODEL))
     done = subprocess.run([sys.executable, "-c", CODE, compiled.path], capture_output=True, text=True, timeout=300)
     assert (done.returncode, done.stderr) == (0, "")
     assert int(done.stdout) < 6_000  # kB

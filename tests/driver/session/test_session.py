@@ -1,5 +1,4 @@
 import gc
-import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -23,7 +22,7 @@ func.func @main(%a: tensor<?x4xf32>, %b: tensor<?x4xf32>) -> (tensor<?x4xf32>, t
   %c13 = arith.constant 13 : index
   %unlucky = arith.cmpi eq, %rows, %c13 : index
   %status = arith.extui %unlucky : i1 to i32
-  util.status.check_ok %status, "thirteen rows"
+  util.status.check_ok %status, "thirteen rows; in node a;b"
   %sum = arith.addf %a, %b : tensor<?x4xf32>
   %held = util.optimization_barrier %sum : tensor<?x4xf32>
   %shaped = flow.tensor.tie_shape %held : tensor<?x4xf32>{%rows}
@@ -148,7 +147,7 @@ def test_bad_inputs(add, inputs, message):
 @pytest.mark.parametrize("threads", [1, 2])
 def test_a_failed_call_is_a_short_error_and_the_session_lives_on(add, threads):
     session = Session(add, threads)
-    with pytest.raises(Error, match=r"failed to run: thirteen rows\. Check"):
+    with pytest.raises(Error, match=r"failed to run: thirteen rows; in node a;b\. Check"):
         session.run({"left": ones(13), "right": ones(13)})
     assert session.run({"left": ones(1), "right": ones(1)})["sum"].tolist() == [[3] * 4]
 
@@ -186,13 +185,6 @@ session = Session(sys.argv[1], 2)
 heavy = ("torch_mlir", "iree.compiler", "onnx", "qpipe_passes", "rich", "typer", "safetensors")
 print([name for name in sys.modules if name.startswith(heavy)])"""
     assert python(code, add) == "[]"
-
-
-def test_a_forked_child_gets_an_error_instead_of_a_hang(add, monkeypatch):
-    session = Session(add, 2)
-    monkeypatch.setattr(os, "getpid", lambda: -1)
-    with pytest.raises(Error, match="fork"):
-        session.run({"left": ones(1), "right": ones(1)})
 
 
 @pytest.mark.parametrize("threads", [0, -1, 1.5, 1000])
