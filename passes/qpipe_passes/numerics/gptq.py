@@ -72,7 +72,8 @@ class Feedback:
         costs = (self._costs / self._costs.max()).astype(np.float32)
         return self.layout.restore(np.broadcast_to(costs, (*costs.shape[:2], rows)), self.shape)
 
-    def _run(self, weight: np.ndarray, rounder: Rounder) -> None:
+    def run(self, weight: np.ndarray, rounder: Rounder) -> None:
+        """Hands each place to `rounder` once, with the errors so far made up for. It keeps the codes itself."""
         matrix = self.layout.arrange(weight, self.shape)
         for places, lower in self._factors:
             errors = matrix[:, places].astype(np.float64)  # the weights, until they are rounded
@@ -103,7 +104,7 @@ class Feedback:
             result[:, place] = nearest = np.minimum(np.maximum(np.rint(values / step) + zero, codes.low), codes.high)
             return (nearest - zero) * step
 
-        self._run(weight, rounder)
+        self.run(weight, rounder)
         return self.layout.restore(result, self.shape)
 
     def indices(self, weight: np.ndarray, tables: np.ndarray, axis: int, kept: np.ndarray | None) -> np.ndarray:
@@ -124,5 +125,5 @@ class Feedback:
             result[:, place] = nearest.repeat(length, 1)[:, :channels].reshape(values.shape)
             return tables[numbers, nearest].reshape(len(points), -1)[:, :channels].reshape(values.shape)
 
-        self._run(weight, rounder)
+        self.run(weight, rounder)
         return self.layout.restore(result, self.shape).take(numbers * length, axis)

@@ -114,8 +114,11 @@ class WeightExporter:
         result, name = self._cast(values[op.codes], np.float32), node_name(op)
         for op_type, operand in ("Sub", op.zero_point), ("Mul", op.scale):
             if operand is not None:
-                each = spread(self.program.array(operand), static_shape(op.output), op.block)
-                result = self._apply(op_type, result, self._cast(self.builder.tensor(f"{name}.{op_type}", each), "f4"))
+                each = self._cast(self.builder.tensor(f"{name}.{op_type}", self.program.array(operand)), np.float32)
+                for axis, (length, size) in enumerate(zip(static_shape(op.output), op.block, strict=True)):
+                    if 1 < size < length:  # the file holds one for each block, not for each value
+                        each = self._apply("Gather", each, np.arange(length, dtype=np.int32) // size, axis=axis)
+                result = self._apply(op_type, result, each)
         return result
 
     def _dequantized(self, op: AffineDequantize, values: Values) -> onnx_ir.Value:
