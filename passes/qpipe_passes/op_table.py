@@ -10,10 +10,6 @@ from qpipe_passes.graph import producer
 
 MASK_VALUE = 1e30  # anything larger stands for infinity
 
-CONTRACTIONS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
-
-QUANTIZES = {"qpipe.quantize", "qpipe.dynamic_quantize", "QuantizeLinear"}
-DEQUANTIZES = {"qpipe.dequantize", "qpipe.dynamic_dequantize", "DequantizeLinear"}
 
 # Each result holds values of the first operand, so these work on codes as well as on floats.
 PassThrough = onnx_ops.Rearrangement | onnx_ops.MaxPool | onnx_ops.Pad

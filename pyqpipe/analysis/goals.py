@@ -31,7 +31,7 @@ def parse_size(size: int | str, whole: int) -> int:
     return int(count)
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: object) -> bool:
     return isinstance(value, numbers.Real) and math.isfinite(value)
 
 
@@ -86,7 +86,7 @@ class Goal:
         return " and ".join(part for part in parts if part)
 
 
-def _joined(arrays: Sequence[np.ndarray]) -> Any:
+def _joined(arrays: Sequence[np.ndarray]) -> np.ndarray | Sequence[np.ndarray]:
     """Along the first axis, or as a list if the other axes differ."""
     arrays = [np.atleast_1d(array) for array in arrays]
     return np.concatenate(arrays) if len({array.shape[1:] for array in arrays}) == 1 else arrays

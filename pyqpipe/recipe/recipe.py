@@ -26,7 +26,7 @@ PRESETS: dict[str, tuple[WeightOptions, ActivationOptions]] = {
 }
 
 Section = Mapping[str, Any] | str | None  # a table, or just its method
-Selector = Callable[[Node], Any]  # false leaves a node alone, a table of sections changes it
+Selector = Callable[[Node], object]  # false leaves a node alone, a table of sections changes it
 
 _LEFT_ALONE = {"weights": {"method": "none"}, "activations": {"scales": "none"}, "compute": "float32"}
 
