@@ -2,5 +2,6 @@
 
 from qpipe_passes.encodings import affine as affine
 from qpipe_passes.encodings import float16 as float16
+from qpipe_passes.encodings import nf4 as nf4
 from qpipe_passes.encodings import palettes as palettes
 from qpipe_passes.encodings import plain as plain

@@ -13,7 +13,7 @@ from pyqpipe import Error, Recipe
 from pyqpipe.cli import app
 from quantized import decoded, skips
 
-PRESETS = ["fp16", "w8", "w4", "lut4", "lut6"]
+PRESETS = ["fp16", "w8", "w4", "lut4", "lut6", "nf4"]
 
 
 def linear(weight):
