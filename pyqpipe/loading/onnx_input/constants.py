@@ -17,6 +17,8 @@ from pyqpipe.loading.onnx_input.tensors import MAPPED
 _MAX_GROWTH = 1 << 16
 _NEVER = {
     "DequantizeLinear",  # It is the model's compression.
+    # The reference is slow for these, and is right only in their common forms.
+    *("AveragePool", "Col2Im", "ConvTranspose", "DeformConv", "LpPool", "LRN", "MaxPool", "MaxUnpool", "RoiAlign"),
     *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
 }
 _REARRANGES = {"Cast", "Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze"}

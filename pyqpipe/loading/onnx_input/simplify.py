@@ -1,11 +1,14 @@
 """One sweep, in order, that infers each node's shapes and then folds or removes it if it can."""
 
+import math
+
 import onnx_ir as ir
 
 from pyqpipe.loading.onnx_input import branches, constants, forms, graphs, opset, structure
 from pyqpipe.loading.onnx_input.graphs import attribute, operand
 from pyqpipe.loading.onnx_input.inference import Inference
-from pyqpipe.loading.onnx_input.spellings import scan, table
+from pyqpipe.loading.onnx_input.shape_rules import listed
+from pyqpipe.loading.onnx_input.spellings import filled_lists, scan, table
 from pyqpipe.loading.onnx_input.spellings.sequences import unpack_sequence
 from pyqpipe.loading.onnx_input.symbols import is_static
 from qpipe_dialect.errors import Error
@@ -71,7 +74,7 @@ class _Sweep:
             for body in bodies:
                 self.visit_graph(body)
             self.inference.infer_from_bodies(node)
-            return scan.spell_out(node) if node.op_type == "Scan" else []
+            return scan.spell_out(node) if node.op_type == "Scan" else filled_lists.spell_out(node)
         if _changes_nothing(node):
             _bypass(node)
         elif not self._fold(node) and node.op_type == "Reshape":
@@ -123,6 +126,12 @@ class _Sweep:
             size if is_static(size) else 0 if source[axis : axis + 1] == [size] else -1
             for axis, size in enumerate(result)
         ]
+        if target.count(-1) == 1:  # A -1 must not hide a size that does not fit.
+            given = listed(symbols, node, 1)
+            if math.prod(source) != math.prod(result) and not (given and given[target.index(-1)] == -1):
+                return
+            if 0 in target and attribute(node, "allowzero"):  # Beside a size of 0, a -1 could be anything.
+                return
         if target.count(-1) <= 1:
             graphs.become(node, "Reshape", [node.inputs[0], graphs.add_ints(node, "target", target)])
 

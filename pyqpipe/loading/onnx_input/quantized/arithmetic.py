@@ -76,12 +76,19 @@ def dequantize(node: ir.Node) -> None:
 
 
 def narrow_cast(node: ir.Node) -> None:
-    """A Cast to integers of 2 or 4 bits keeps an integer's low bits, and saturates a float."""
+    """A Cast to integers of 2 or 4 bits keeps an integer's low bits.
+
+    ONNX leaves a float that is out of range undefined. It gives 0, as it does when a constant is folded.
+    """
     w, dtype = Writer(node), dtype_of(node.outputs[0])
     limits = ml_dtypes.iinfo(dtype.numpy())
     if dtype_of(operand(node, 0)).is_floating_point():
         values = w.to_float(node.inputs[0])
-        w.finish("Cast", w.op("Clip", values, np.float32(limits.min), np.float32(limits.max)), to=int(byte_type(dtype)))
+        above, below = (
+            w.op("Greater", values, np.float32(limits.min - 1)),
+            w.op("Less", values, np.float32(limits.max + 1)),
+        )
+        w.finish("Cast", w.op("Where", w.op("And", above, below), values, _ZERO), to=int(byte_type(dtype)))
         return
     lowest = np.int64(limits.min)
     above = w.op("Mod", w.op("Sub", w.cast(node.inputs[0], ir.DataType.INT64), lowest), np.int64(2**dtype.bitwidth))

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from pyqpipe.loading.onnx_input.graphs import dims
 from pyqpipe.loading.onnx_input.spellings.fused_attention import fixed_size, join_heads, lowest, scores_of, split_heads
+from pyqpipe.loading.onnx_input.spellings.indexing import look_up
 from pyqpipe.loading.onnx_input.spellings.normalization import scale_by_root_mean_square
 from pyqpipe.loading.onnx_input.writer import INT64, FormError, Maybe, Spelling, Writer, ints, like
 
@@ -18,8 +19,7 @@ def _rotate(
 ) -> ir.Value:
     """Turns the first `width` features of [batch, head, token, feature]. `places` is [batch or 1, token]."""
     cos, sin = (
-        w.unsqueeze(w.op("Slice", w.op("Gather", table, places), ints(0), ints(width // 2), ints(2)), 1)
-        for table in tables
+        w.unsqueeze(w.op("Slice", look_up(w, table, places), ints(0), ints(width // 2), ints(2)), 1) for table in tables
     )
     cuts = ((0, width, 2), (1, width, 2)) if interleaved else ((0, width // 2, 1), (width // 2, width, 1))
     a, b = (w.op("Slice", x, ints(start), ints(end), ints(3), ints(step)) for start, end, step in cuts)
@@ -131,9 +131,9 @@ def _group_query_attention(
         seen = w.op("And", seen, w.op("LessOrEqual", keys, own))
     if (window := w.attribute("local_window_size", -1)) >= 0:
         seen = w.op("And", seen, w.op("Greater", keys, w.op("Sub", own, np.int64(window))))
+        seen = w.op("Or", seen, w.op("Equal", keys, own))  # Padding that saw nothing could give NaN in float16.
     scores = w.op("Add", scores, w.op("Where", seen, bias or like(query, 0), lowest(query)))
-    context = w.op("MatMul", _softmax(w, query, scores, sinks), v)
-    w.replace(join_heads(w, context), *present)
+    w.replace(join_heads(w, w.op("MatMul", _softmax(w, query, scores, sinks), v)), *present)
 
 
 SPELLINGS: dict[str, Spelling] = {"GroupQueryAttention": _group_query_attention, "RotaryEmbedding": _rotary_embedding}

@@ -4,7 +4,18 @@ import numpy as np
 import onnx_ir as ir
 
 from pyqpipe.loading.onnx_input.graphs import dims
-from pyqpipe.loading.onnx_input.writer import INT64, FormError, Spelling, Writer, dtype_of, ints, like, wide, wide_type
+from pyqpipe.loading.onnx_input.writer import (
+    INT64,
+    FormError,
+    Maybe,
+    Spelling,
+    Writer,
+    dtype_of,
+    ints,
+    like,
+    wide,
+    wide_type,
+)
 
 
 def _tensor_scatter(w: Writer, cache: ir.Value, update: ir.Value, starts: ir.Value | None = None) -> None:
@@ -75,9 +86,38 @@ def _affine_grid(w: Writer, theta: ir.Value, size: ir.Value) -> None:
     w.finish("Cast", grid, to=int(dtype_of(theta)))
 
 
+def look_up(w: Writer, table: ir.Value, places: ir.Value) -> ir.Value:
+    """Rows of a table that must stay exact. A Gather would mark it as an embedding, which recipes compress."""
+    return w.op("GatherND", table, w.unsqueeze(w.cast(places, INT64), -1))
+
+
+def _rotary_embedding(w: Writer, x: ir.Value, cos: ir.Value, sin: ir.Value, places: Maybe = None) -> None:
+    """ONNX's function body does the rest."""
+    if places is not None:
+        w.finish("RotaryEmbedding", x, look_up(w, cos, places), look_up(w, sin, places), **w.other_attributes())
+
+
+def _causal_conv(w: Writer, x: ir.Value, weight: ir.Value, bias: Maybe = None, past: Maybe = None) -> None:
+    """For a free number of channels. ONNX's function body needs that for the groups of a Conv."""
+    if isinstance(dims(x)[1], int):
+        return
+    dtype, length, step = wide_type(x), w.size(x, 2), np.int64(w.attribute("dilation", 1))
+    taps = w.op("Mul", w.count_to(w.size(weight, 2)), step)
+    history = w.op("Mul", w.op("Sub", w.size(weight, 2), np.int64(1)), step)
+    padded = w.op("Concat", past or w.op("Expand", like(x, 0), w.shape(w.op("Shape", x, end=2), history)), x, axis=2)
+    windows = w.op("Gather", w.cast(padded, dtype), w.op("Add", w.unsqueeze(w.count_to(length), 1), taps), axis=2)
+    y = w.op("ReduceSum", w.op("Mul", windows, w.cast(weight, dtype)), ints(3), keepdims=0)
+    y = w.sum(y, bias and w.unsqueeze(w.cast(bias, dtype), 1))
+    if {"none": False, "silu": True, "swish": True}[w.attribute("activation", "none")]:
+        y = w.op("Mul", y, w.op("Sigmoid", y))
+    w.replace(w.cast(y, dtype_of(x)), w.op("Slice", padded, w.shape(length), ints(2**62), ints(2)))
+
+
 SPELLINGS: dict[str, Spelling] = {
     "AffineGrid": _affine_grid,
+    "CausalConvWithState": _causal_conv,
     "Range": _range,
+    "RotaryEmbedding": _rotary_embedding,
     "MaxRoiPool": _max_roi_pool,
     "Scatter": _scatter,
     "TensorScatter": _tensor_scatter,

@@ -73,6 +73,7 @@ def spell_out(node: ir.Node, opset: int) -> list[ir.Node]:
         return []
     if spelling := _ONNX_RUNTIMES.get((node.domain, node.op_type)):
         return forms.apply(spelling, node, "Give the model from before ONNX Runtime optimized it.")
-    if not node.domain and (spelling := _STANDARD.get(node.op_type)):
-        return forms.apply(spelling, node, "Export the model without that.")
+    spelling = None if node.domain else _STANDARD.get(node.op_type)
+    if spelling and (changed := forms.apply(spelling, node, "Export the model without that.")):
+        return changed
     return [] if node.op_type in CORE else definitions.spell_out(node, opset)

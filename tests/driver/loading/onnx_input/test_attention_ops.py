@@ -79,6 +79,26 @@ def test_group_query_attention_with_places_and_a_bias(step):
     compare(*grouped(*STEPS[step], *TABLES, places, bias, do_rotary=1, softcap=2.0))
 
 
+def test_queries_and_keys_are_normalized():
+    """ONNX Runtime does that on CUDA only, so it is given the normalized operands."""
+    gains = random(16), random(16, seed=1)
+    source, feeds = grouped(3, 4, [7], *[""] * 7, *gains, q_norm_epsilon=0.5)
+    plain, normalized = grouped(3, 4, [7])
+    for name, gain, epsilon in zip(("x0", "x1"), gains, (0.5, 1e-6), strict=True):
+        heads = normalized[name].reshape(1, 3, -1, 16)
+        normalized[name] = (heads / np.sqrt(np.mean(heads**2, -1, keepdims=True) + epsilon) * gain).reshape(1, 3, -1)
+    actual = run_onnx(ir.to_proto(read_model(source).model), feeds)
+    for name, expected in run_onnx(plain, normalized).items():
+        np.testing.assert_allclose(actual[name], expected, atol=2e-5)
+
+
+def test_rotary_tables_are_not_compressed():
+    net = Net()
+    x, places = net.input("x", [1, 3, 16]), net.input("places", [1, 3], np.int64)
+    source = net.model(net.RotaryEmbedding(x, places, *TABLES, domain="com.microsoft"))
+    assert "constexpr" not in str(pyqpipe.compress(source, pyqpipe.Recipe("w4", weights={"min_size": 0})))
+
+
 @pytest.mark.parametrize(
     ("attributes", "message"),
     [({"sliding_window_cache": 1}, "sliding_window_cache=1"), ({"qk_output": 1}, "qk_output=1")],

@@ -40,7 +40,17 @@ SIGNAL, COMPLEX = {"x": random(2, 12, 1)}, {"x": random(2, 6, 5, 2)}
 SCAN = """z, y = Scan(o, x, x) <num_scan_inputs = 2, scan_input_axes = [-1, 3], scan_input_directions = [1, 0],
     scan_output_axes = [-2], scan_output_directions = [1], body = b (float[] s, float[] p, float[] q) =>
     (float[] next, float[] item) { next = Add(s, p) item = Mul(next, q) }>"""
+FILL = """empty = SequenceEmpty() n = Size(x) list, z = Loop(n, , empty, x) <
+    body = b (int64 i, bool go, seq(float[]) old, float[] s) => (bool on, seq(float[]) new, float[] next) {
+        on = Identity(go) next = Sin(s) new = SequenceInsert(old, next) }> y = ConcatFromSequence"""
 CASES = {
+    "a list that is stacked": (f"{FILL}<axis = -2, new_axis = 1>(list)", {"x": random(2, 3)}, {}),
+    "a list that is joined": (f"{FILL}<axis = 1>(list)", {"x": random(2, 3)}, {}),
+    "rotary embedding": (
+        "y = RotaryEmbedding(x, c, s, p)",
+        {"x": random(1, 2, 3, 4)},
+        {"c": random(9, 2), "s": random(9, 2, seed=1), "p": [[7, 0, 2]], "opset": 23},
+    ),
     "instance norm": ("y = InstanceNormalization<epsilon = 0.1>(x, g, o)", IMAGE, AFFINE),
     "instance norm of a line": ("y = InstanceNormalization(x, g, o)", {"x": random(2, 4, 9)}, AFFINE),
     "batch norm": ("y = BatchNormalization<epsilon = 0.1>(x, g, o, m, v)", IMAGE, STATISTICS),
@@ -138,6 +148,7 @@ EINSUMS = {
     "Ba,->": [(2, 3), ()],
     "aB": [(2, 3)],
     "ij,jk->ik": [(2, 0), (0, 3)],
+    "bij,jkl->bikl": [(0, 2, 3), (3, 2, 2)],
 }
 
 
@@ -174,6 +185,21 @@ def test_lstm(attributes):
     weights = {"w": random(1, 20, 2), "r": random(1, 20, 5) / 2, "b": random(1, 40), "p": random(1, 15)}
     body = f"y, last, z = LSTM<hidden_size = 5, {attributes}>(x, w, r, b, n, h, h, p)"
     assert "LSTM" not in ops(clean(model(body, feeds, True, **weights), **feeds))
+
+
+def test_a_causal_convolution_of_free_channels():
+    feeds = {"x": random(2, 3, 5), "w": random(3, 1, 3), "b": random(3), "p": random(2, 3, 4)}
+    proto = model('y, z = CausalConvWithState<dilation = 2, activation = "silu">(x, w, b, p)', feeds, True, 29)
+    actual, expected = (
+        ReferenceEvaluator(each).run(None, feeds) for each in (ir.to_proto(read_model(proto).model), proto)
+    )
+    np.testing.assert_allclose(np.concatenate(actual, 2), np.concatenate(expected, 2), atol=1e-6)
+
+
+def test_a_computed_size_that_does_not_fit_stays_an_error():
+    feeds = {"x": random(4), "s": random(3)}
+    with pytest.raises(Exception, match="cannot be reshaped"):
+        rewritten(model("n = Shape(s) y = Reshape(x, n)", feeds, True), feeds)
 
 
 def test_half_precision_statistics_are_kept_in_float32():
