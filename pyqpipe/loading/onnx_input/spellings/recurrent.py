@@ -30,21 +30,16 @@ _Activation = tuple[str, dict[str, float]]
 
 def _activations(w: Writer, ways: int) -> list[_Activation]:
     """Those of all directions. Each takes the next alpha and beta, if it has a use for them."""
-    op_type = w.node.op_type
-    names = w.attribute("activations") or _DEFAULTS[op_type] * ways
-    given = {key: w.attribute(f"activation_{key}", ()) for key in ("alpha", "beta")}
-    numbers, found = {key: iter(each) for key, each in given.items()}, []
+    names = w.attribute("activations") or _DEFAULTS[w.node.op_type] * ways
+    numbers, found = {key: iter(w.attribute(f"activation_{key}", ())) for key in ("alpha", "beta")}, []
     for name in names:
         if name.lower() not in _NAMES:
             raise FormError(f"the activation {name!r}", f"ONNX has {', '.join(_PARAMETERS)}.")
-        defaults, chosen = _PARAMETERS[_NAMES[name.lower()]], {}
-        for key, rest in numbers.items():
-            if key in defaults:
-                if (number := next(rest, defaults[key])) is None:
-                    raise FormError(f"the activation {name!r} with no {key}", f"Give it in activation_{key}.")
-                chosen[key] = number
-            elif op_type == "RNN" and len(given[key]) == len(names):  # One for each direction, used or not.
-                next(rest)
+        chosen = {}
+        for key, default in _PARAMETERS[_NAMES[name.lower()]].items():
+            if (number := next(numbers[key], default)) is None:
+                raise FormError(f"the activation {name!r} with no {key}", f"Give it in activation_{key}.")
+            chosen[key] = number
         found.append((_NAMES[name.lower()], chosen))
     return found
 

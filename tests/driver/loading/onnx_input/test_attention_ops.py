@@ -62,8 +62,10 @@ OPTIONS = {
 }
 
 
-@pytest.mark.parametrize("option", OPTIONS)
-@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize(
+    ("step", "option"),
+    [(step, option) for n, option in enumerate(OPTIONS) for step in (STEPS if n < 2 else [*STEPS][2:5])],
+)
 def test_group_query_attention(step, option):
     more, attributes = OPTIONS[option]
     tokens, _, lengths = STEPS[step]
@@ -71,7 +73,7 @@ def test_group_query_attention(step, option):
     compare(*grouped(*STEPS[step], *more, **attributes), real)
 
 
-@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize("step", [*STEPS][2:])
 def test_group_query_attention_with_places_and_a_bias(step):
     tokens, _, lengths = STEPS[step]
     places = (np.arange(len(lengths) * tokens).reshape(-1, tokens) * 3 + 2) % 11

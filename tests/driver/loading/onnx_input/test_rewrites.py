@@ -187,6 +187,12 @@ def test_lstm(attributes):
     assert "LSTM" not in ops(clean(model(body, feeds, True, **weights), **feeds))
 
 
+def test_an_activation_without_parameters_takes_none():
+    attributes = 'direction = "bidirectional", activations = ["Tanh", "LeakyRelu"], activation_alpha = [0.6, 0.3]'
+    body, feeds = f"y = RNN<hidden_size = 5, {attributes}>(x, w, r)", {"x": random(2, 3, 2)}
+    assert "LeakyRelu" in ops(clean(model(body, feeds, w=random(2, 5, 2), r=random(2, 5, 5)), **feeds))
+
+
 def test_a_causal_convolution_of_free_channels():
     feeds = {"x": random(2, 3, 5), "w": random(3, 1, 3), "b": random(3), "p": random(2, 3, 4)}
     proto = model('y, z = CausalConvWithState<dilation = 2, activation = "silu">(x, w, b, p)', feeds, True, 29)
