@@ -129,9 +129,12 @@ def piper(length):
 
 
 def _spectral_snr(first, second):
+    """Of the loudness in 24 bands, which goes as the power 0.3 of the amplitude."""
+
     def spectra(outputs):
-        frames = np.lib.stride_tricks.sliding_window_view(outputs["waveform"][0], 1024)[::256]
-        return np.abs(np.fft.rfft(frames * np.hanning(1024)))
+        frames = np.lib.stride_tricks.sliding_window_view(outputs["waveform"][0], 2048)[::512]
+        power = np.abs(np.fft.rfft(frames * np.hanning(2048))) ** 2
+        return np.add.reduceat(power, np.geomspace(8, 1024, 24, endpoint=False).astype(int), 1) ** 0.15
 
     (closeness := Closeness()).add(spectra(first), spectra(second))
     return closeness.snr
@@ -143,7 +146,7 @@ def kokoro(ours, theirs):
     for length in 12, 30:
         feed = {"input_ids": phonemes(length), "style": noise(1, 256) / 10, "speed": np.float32([1])}
         wanted, moved = theirs(feed), theirs(feed | {"style": feed["style"] * (1 + 1e-6 * noise(1, 256))})
-        limit = min(_spectral_snr(moved, wanted) - 6, DECIBELS)
+        limit = np.clip(_spectral_snr(moved, wanted) - 6, 15, DECIBELS)
         yield f"spectra of {length} phonemes", _spectral_snr(ours(feed), wanted), limit
 
 

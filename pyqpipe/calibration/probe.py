@@ -27,7 +27,8 @@ from qpipe_passes.program import Program
 def returning(program: Program, names: Sequence[str]) -> Program:
     """A copy whose outputs are the named tensors. What they do not need is removed."""
     program = program.copy()
-    known = program.values_by_name()
+    outputs = (spec.name for spec in header.signature_of(program).outputs)
+    known = dict(zip(outputs, program.terminator.operands, strict=False)) | program.values_by_name()
     for name in names:
         if name not in known:
             raise Error(f"The model has no tensor {name!r}. {suggest(name, known)}")

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from pyqpipe.calibration.executors import check_executor, collect_in_shards
+from pyqpipe.calibration.float_check import guarded, wanted_outputs
 from pyqpipe.calibration.probe import Probe
 from pyqpipe.compiler.targets import find_target
 from pyqpipe.loading import Source, load
@@ -145,8 +146,8 @@ def gather_statistics(
         program.sweep()
         collector, source = Collector(program, histograms=histograms), read(program.module, header.SOURCE)
     with waiting("Compiling for calibration"):
-        probe = Probe(program, collector.names, find_target("cpu"))
-    pending = track(batches, "Calibrating")
+        probe = Probe(program, [*collector.names, *wanted_outputs(model)], find_target("cpu"))
+    pending = guarded(model, probe, track(batches, "Calibrating"), batches.notices)
     count = collect_in_shards(executor, probe, collector, pending) if executor else 0
     for batch in pending:
         count += batch.count

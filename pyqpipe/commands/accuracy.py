@@ -9,6 +9,7 @@ import pyqpipe
 from pyqpipe.commands.options import (
     RECIPE_HELP,
     CalibrationPath,
+    CheckFloat,
     Json,
     ModelPath,
     Shapes,
@@ -50,13 +51,19 @@ def analyze(
     report: ReportPath = None,
     shape: Shapes = None,
     as_json: Json = False,
+    check_float: CheckFloat = True,
 ) -> None:
     """Rank the layers by the error that compression gives them."""
     check_report(report, inputs_of(model, recipe, calibration, data, reference))
     shapes = parse_shapes(shape)
     original = pyqpipe.load(reference, shapes) if reference else None
     result = pyqpipe.analyze(
-        pyqpipe.load(model, shapes), recipe, calibration, data=data, reference=original, samples=samples
+        pyqpipe.load(model, shapes, check_float=check_float),
+        recipe,
+        calibration,
+        data=data,
+        reference=original,
+        samples=samples,
     )
     if report:
         result.save(report, model.name)

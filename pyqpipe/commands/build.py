@@ -13,6 +13,7 @@ from pyqpipe.commands.accuracy import Data, ReportPath, TargetSize, TargetSnr, c
 from pyqpipe.commands.options import (
     RECIPE_HELP,
     CalibrationPath,
+    CheckFloat,
     Json,
     ModelPath,
     Shapes,
@@ -77,6 +78,7 @@ def compress(
     report: ReportPath = None,
     check: Annotated[bool, typer.Option(help="Tries the result on a few samples, and warns if it is ruined.")] = True,
     as_json: Json = False,
+    check_float: CheckFloat = True,
 ) -> None:
     """Compress a model, and save it as .mlir or as ONNX. Exits with 1 if nothing meets a target."""
     from pyqpipe.analysis.analyze import describe
@@ -94,7 +96,11 @@ def compress(
         raise Error("--plan-only stops before there is a model to measure. Leave it out.")
     if data and not (is_search or report):
         raise Error("--data is for --target-snr, --target-size and --report. Give samples with --calibration.")
-    chosen, loaded, choice = pyqpipe.Recipe.of(recipe), pyqpipe.load(model, parse_shapes(shape)), None
+    chosen, loaded, choice = (
+        pyqpipe.Recipe.of(recipe),
+        pyqpipe.load(model, parse_shapes(shape), check_float=check_float),
+        None,
+    )
     if is_search:
         try:
             choice = pyqpipe.search(
@@ -136,6 +142,7 @@ def compile(
     target: Annotated[str, typer.Option(help="cpu, vulkan, cuda, or a variant such as cpu:x86-64-v3.")] = "cpu",
     shape: Shapes = None,
     as_json: Json = False,
+    check_float: CheckFloat = True,
 ) -> None:
     """Compile a model to a .vmfb, compressing it first if there is a recipe."""
     from pyqpipe.compiler.compilable import check_compilable
@@ -149,7 +156,7 @@ def compile(
         raise Error("--calibration is of no use without a recipe. Add --recipe w8a8.")
     find_target(target)
     chosen = pyqpipe.Recipe.of(recipe) if recipe else None
-    loaded = pyqpipe.load(model, parse_shapes(shape))
+    loaded = pyqpipe.load(model, parse_shapes(shape), check_float=check_float)
     check_compilable(loaded.program)
     small = pyqpipe.compress(loaded, chosen, calibration) if chosen else loaded
     with waiting("Compiling"):
@@ -165,6 +172,7 @@ def opt(
     shape: Shapes = None,
     recipe: Annotated[str | None, typer.Option(help=f"{RECIPE_HELP} The passes that plan need it.")] = None,
     calibration: CalibrationPath = None,
+    check_float: CheckFloat = True,
 ) -> None:
     """Run passes on a model, and print the IR or save it."""
     from pyqpipe.loading import hand_written
@@ -176,7 +184,10 @@ def opt(
 
     def run(source: "Path | pyqpipe.Model") -> "pyqpipe.Model":
         return pyqpipe.run_passes(
-            pyqpipe.load(source, parse_shapes(shape)), pipeline, recipe=recipe, calibration=calibration
+            pyqpipe.load(source, parse_shapes(shape), check_float=check_float),
+            pipeline,
+            recipe=recipe,
+            calibration=calibration,
         )
 
     functions = hand_written.read_functions(model) if hand_written.is_hand_written(model) else {}

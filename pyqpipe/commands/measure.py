@@ -8,6 +8,7 @@ import typer
 
 import pyqpipe
 from pyqpipe.commands.options import (
+    CheckFloat,
     Json,
     ModelPath,
     Shapes,
@@ -29,12 +30,13 @@ def calibrate(
     output: Annotated[Path, output_option("STATS")],
     shape: Shapes = None,
     as_json: Json = False,
+    check_float: CheckFloat = True,
 ) -> None:
     """Run the float model on samples, and save statistics that serve any recipe."""
     from pyqpipe.calibration.statistics import Calibration, gather_statistics, open_calibration
 
     check_output(output, inputs_of(model, *calibration))
-    loaded = pyqpipe.load(model, parse_shapes(shape))
+    loaded = pyqpipe.load(model, parse_shapes(shape), check_float=check_float)
     opened = filter(None, (open_calibration(loaded, source) for source in calibration))
     first, *others = (each if isinstance(each, Calibration) else gather_statistics(loaded, each) for each in opened)
     result = first.merge(*others)

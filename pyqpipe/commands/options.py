@@ -20,6 +20,7 @@ CalibrationPath = Annotated[
     typer.Option("--calibration", metavar="DATA|STATS", help="Samples (.npz, .npy or a folder), or saved statistics."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Prints the report as JSON.")]
+CheckFloat = Annotated[bool, typer.Option(help="Compares the float model with ONNX Runtime on the first sample.")]
 RECIPE_HELP = "A preset, such as w8a8 or float, or a TOML file."
 
 

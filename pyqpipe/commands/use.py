@@ -7,7 +7,16 @@ from typing import Annotated, Any
 import typer
 
 import pyqpipe
-from pyqpipe.commands.options import Json, Shapes, inputs_of, output_option, parse_shapes, show, show_notices
+from pyqpipe.commands.options import (
+    CheckFloat,
+    Json,
+    Shapes,
+    inputs_of,
+    output_option,
+    parse_shapes,
+    show,
+    show_notices,
+)
 from pyqpipe.support.files import check_output
 
 
@@ -53,6 +62,7 @@ def validate(
     must_run: Annotated[bool, typer.Option("--must-run", help="Fails if a target could only be compiled.")] = False,
     shape: Shapes = None,
     as_json: Json = False,
+    check_float: CheckFloat = True,
 ) -> None:
     """Check the compiler against the simulated model, and the compression against float. Exits with 1 on failure."""
     shapes = parse_shapes(shape)
@@ -60,7 +70,13 @@ def validate(
     options: Any = {name: value for name, value in given.items() if value is not None}
     subject = model if model.suffix.lower() == ".vmfb" else pyqpipe.load(model, shapes)
     report = pyqpipe.validate(
-        subject, pyqpipe.load(reference, shapes), data, target, labels=labels, bundle=bundle, **options
+        subject,
+        pyqpipe.load(reference, shapes, check_float=check_float),
+        data,
+        target,
+        labels=labels,
+        bundle=bundle,
+        **options,
     )
     show(as_json, report.to_dict(), str(report))
     unchecked = not all(each.passed for each in report.targets) if must_run else not (report.passed or bundle)

@@ -64,7 +64,7 @@ def compress(
     given = needs.gather(model, opened, executor)
     with waiting("Compressing"):
         program = run(program, _pipeline(recipe, plan_only=plan_only, fake=fake), given)
-    if opened and (needs.statistics or needs.samples):
+    if opened:
         program.notices += [notice for notice in opened.notices if notice not in program.notices]
     if check and isinstance(opened, Samples):
         program.notices += health.check(model.program, program, recipe, opened)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from pyqpipe.calibration.executors import in_order
+from pyqpipe.calibration.float_check import guard
 from pyqpipe.calibration.measurements import Probed
 from pyqpipe.calibration.statistics import Calibration, gather_statistics
 from pyqpipe.model import Model
@@ -65,6 +66,7 @@ class Needs:
         if bool(self.guided) + self.statistics + self.recipe.uses_float16 > 1:
             calibration.keep()
         if not self.statistics:
+            guard(model, calibration)
             return given(None, Probed(calibration))
         statistics = gather_statistics(model, calibration, executor, histograms=self.histograms)
         return given(statistics.tensors, Probed(calibration))

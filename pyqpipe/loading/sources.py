@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,19 +22,28 @@ Shapes = Mapping[str, Sequence[int]]
 
 
 def load(
-    source: Source | Any, shapes: Shapes | None = None, *, example_inputs: Any = None, dynamic_shapes: Any = None
+    source: Source | Any,
+    shapes: Shapes | None = None,
+    *,
+    example_inputs: Any = None,
+    dynamic_shapes: Any = None,
+    check_float: bool = True,
 ) -> Model:
     """Reads ONNX (a file or a `ModelProto`), a saved `.mlir`, or PyTorch (a module, an exported program or a `.pt2`).
 
     `shapes` fixes dynamic dimensions. A module is traced on `example_inputs`: a tensor, a tuple, or a dict by the
     names in its `forward`. It keeps their shapes, except where `dynamic_shapes`, as in `torch.export`, frees them.
+    Without `check_float`, the steps that get samples do not compare the model with ONNX Runtime.
     """
+    if not check_float:
+        model = load(source, shapes, example_inputs=example_inputs, dynamic_shapes=dynamic_shapes)
+        return replace(model, check_float=False)
     path = Path(source) if isinstance(source, str | os.PathLike) else None
     if torch_input.is_torch(source) or (path and path.suffix.lower() == ".pt2"):
-        proto, notices = torch_input.to_onnx(path or source, example_inputs, dynamic_shapes)
-        model = load(proto, shapes)
+        exported, notices = torch_input.to_onnx(path or source, example_inputs, dynamic_shapes)
+        model = load(exported, shapes)
         model.program.notices[:0] = notices
-        return Model(model.program, sources=(path,) if path else ())
+        return replace(model, sources=(path,) if path else ())
     if not isinstance(source, str | os.PathLike | onnx.ModelProto | Model):
         raise Error(
             f"Cannot load a model from {type(source).__name__}. Give a path, an onnx.ModelProto or a torch.nn.Module."
@@ -48,9 +58,9 @@ def load(
         with ir_context():
             model = Model(mlir_files.load(path), sources=(path, mlir_files.weights_path(path)))
     else:
-        clean = read_model(source, shapes)
+        clean, proto = read_model(source, shapes), source if isinstance(source, onnx.ModelProto) else None
         with ir_context():
-            return Model(import_model(clean), sources=(path,) if path else (), original=path)
+            return Model(import_model(clean), sources=(path,) if path else (), original=path, proto=proto)
     fixed = {spec.name: spec.shape for spec in model.signature.inputs}
     if any(fixed.get(name) != tuple(shape) for name, shape in (shapes or {}).items()):
         inputs = "; ".join(map(str, model.signature.inputs))

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import onnx
+
 from pyqpipe.model import header, mlir_files
 from pyqpipe.model.onnx_export.files import save_onnx
 from pyqpipe.model.summary import Summary, summarize
@@ -26,6 +28,12 @@ class Model:
     program: Program
     sources: tuple[Path, ...] = ()  # the files that it was read from, which it never overwrites
     original: Path | None = None  # the ONNX file that it still equals
+    proto: onnx.ModelProto | None = None  # the same, for a model that came from no ONNX file
+    check_float: bool = True  # whether it is compared with ONNX Runtime when there are samples
+
+    @property
+    def source(self) -> Path | onnx.ModelProto | None:
+        return self.original or self.proto
 
     @property
     def signature(self) -> Signature:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnx_ir
 
 from pyqpipe.model.onnx_export.files import write_model
@@ -16,16 +17,27 @@ from qpipe_passes.program import Program
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-import onnxruntime
-
 
 def _cause(error: Exception) -> str:
     return str(error).strip().splitlines()[0][-300:].rstrip(". ")
 
 
 class Reference:
-    def __init__(self, path: Path, *, optimized: bool, keep: object = None, as_written: bool = False) -> None:
-        """`as_written` keeps the optimizer from moving, merging or adding roundings."""
+    def __init__(
+        self,
+        path: Path | onnx.ModelProto,
+        *,
+        optimized: bool,
+        keep: object = None,
+        as_written: bool = False,
+        folder: Path | None = None,
+    ) -> None:
+        """`as_written` keeps the optimizer from moving, merging or adding roundings. `folder` has the external data
+        of a proto."""
+        try:
+            import onnxruntime
+        except ImportError:
+            raise Error("ONNX Runtime is missing, so there is nothing to compare with. Install onnxruntime.") from None
         options, levels = onnxruntime.SessionOptions(), onnxruntime.GraphOptimizationLevel
         options.graph_optimization_level = levels.ORT_ENABLE_ALL if optimized else levels.ORT_DISABLE_ALL
         options.log_severity_level = 4
@@ -33,9 +45,12 @@ class Reference:
         options.add_session_config_entry("session.x64quantprecision", "1")  # or sums saturate without VNNI
         for switch in ("disable_quant_qdq", "disable_double_qdq_remover") if as_written else ():
             options.add_session_config_entry(f"session.{switch}", "1")
+        if folder:
+            options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
         onnxruntime.disable_telemetry_events()
         try:
-            self._session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+            content = path.SerializeToString() if isinstance(path, onnx.ModelProto) else path
+            self._session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
         except Exception as error:  # its errors share no other base
             raise Error(
                 f"ONNX Runtime cannot load the model, so there is nothing to compare with: {_cause(error)}."

@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from pyqpipe.calibration.float_check import FloatCheck
 from pyqpipe.session.compiled import Compiled
 from pyqpipe.support.tables import aligned
 from pyqpipe.validation.end_to_end import Limits
@@ -179,9 +180,12 @@ class Report:
     agreements: tuple[Agreement, ...] = ()
     notices: tuple[str, ...] = ()
     compiled: tuple[Compiled, ...] = ()  # the very files that were judged, one for each target
+    float_check: FloatCheck | None = None  # None if nothing ran
 
     @property
     def failed(self) -> bool:
+        if self.float_check and self.float_check.failed:
+            return True
         return any(each.status == FAILED for each in self.targets) or not all(each.passed for each in self.agreements)
 
     @property
@@ -196,6 +200,7 @@ class Report:
         return {
             "passed": self.passed,
             "samples": self.samples,
+            "float_check": asdict(self.float_check) if self.float_check else None,
             "targets": [target.to_dict() for target in self.targets],
             "agreements": [{**asdict(each), "passed": each.passed} for each in self.agreements],
             "notices": list(self.notices),
@@ -218,6 +223,8 @@ class Report:
 
     def __str__(self) -> str:
         lines = [line for each in self.targets for line in each.lines()]
+        if self.float_check:
+            lines.append(str(self.float_check).replace("the", "The", 1))
         if len(self.targets) > 1:
             lines += ["", *self._table(), *(str(each) for each in self.agreements if not each.passed)]
         ran = ", ".join(each.target for each in self.targets if each.compression)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from pyqpipe.calibration.float_check import FloatCheck, check_float
 from pyqpipe.compiler import compile
 from pyqpipe.compiler.building import target_for
 from pyqpipe.compiler.runners import Runner, place_of, start
@@ -101,13 +102,12 @@ def _check_alike(model: Signature, reference: Signature) -> None:
 
 def _float_reference(reference: Model, notices: list[str]) -> Reference:
     """The user's own file where there is one, so that a fault in loading shows too."""
-    if reference.original:
+    if reference.source:
         try:
-            return Reference(reference.original, optimized=True)
+            return Reference(reference.source, optimized=True)
         except Error:
-            notices.append(
-                f"ONNX Runtime cannot load {reference.original}, so the reference is that model as pyqpipe read it"
-            )
+            source = reference.original or "the float model"
+            notices.append(f"ONNX Runtime cannot load {source}, so the reference is that model as pyqpipe read it")
     return simulate(reference.program)
 
 
@@ -148,12 +148,14 @@ class _Validation:
         self.simulated_to_float = Comparison()
         names = [run.target for run in self.runs]
         self.pairs = {pair: Comparison() for pair in itertools.combinations(names, 2)}
-        self.count = 0
+        self.count, self.reference = 0, reference
+        self.float_check: FloatCheck | None = None
 
     def measure(self, samples: Samples, bundle: Bundle | None) -> None:
         for batch in track(samples, "Validating"):
             if not self.runs and (bundle is None or bundle.is_full):
                 break
+            self.float_check = self.float_check or check_float(self.reference, batch.inputs)
             expected = _outputs(self.float_model, batch)
             simulated = _outputs(self.simulation, batch) if self.simulation else {}
             if simulated:
@@ -180,7 +182,8 @@ class _Validation:
             for name, closeness in comparison.outputs.items()
         )
         ordered = tuple(reports[compiled.target] for compiled in self.files)
-        return Report(self.count, ordered, agreements, tuple(dict.fromkeys(self.notices)), tuple(self.files))
+        notices = tuple(dict.fromkeys(self.notices))
+        return Report(self.count, ordered, agreements, notices, tuple(self.files), self.float_check)
 
 
 def validate(

@@ -6,7 +6,7 @@ from conformance.merging import merge, prefix
 
 
 def against_simulation(cases, target):
-    model, feeds = pyqpipe.load(merge([case.model for case in cases])), merged_feeds(cases)
+    model, feeds = pyqpipe.load(merge([case.model for case in cases]), check_float=False), merged_feeds(cases)
     small = pyqpipe.compress(model, cases[0].recipe, calibration=feeds)
     (report,) = pyqpipe.validate(small, model, feeds, target).targets
     if report.compiler is None:
