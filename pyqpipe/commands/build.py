@@ -79,6 +79,9 @@ def compress(
     check: Annotated[bool, typer.Option(help="Tries the result on a few samples, and warns if it is ruined.")] = True,
     as_json: Json = False,
     check_float: CheckFloat = True,
+    signed_weights: Annotated[
+        bool, typer.Option("--signed-weights", help="Keeps an ONNX file's weights int8, for processors with VNNI.")
+    ] = False,
 ) -> None:
     """Compress a model, and save it as .mlir or as ONNX. Exits with 1 if nothing meets a target."""
     from pyqpipe.analysis.analyze import describe
@@ -124,7 +127,7 @@ def compress(
     if report:
         source = data or (None if is_statistics(calibration) else calibration)
         analysis = describe(loaded, small, read_samples(source, small.signature.inputs) if source else None)
-    notices = small.save(output, exact=exact)
+    notices = small.save(output, exact=exact, signed_weights=signed_weights)
     if save_recipe:
         chosen.save(save_recipe)
     if report and analysis:

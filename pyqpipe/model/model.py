@@ -49,16 +49,17 @@ class Model:
         with ir_context():
             return summarize(self.program)
 
-    def save(self, path: StrPath, *, exact: bool = False) -> tuple[str, ...]:
+    def save(self, path: StrPath, *, exact: bool = False, signed_weights: bool = False) -> tuple[str, ...]:
         """Writes `.mlir`, with a `.safetensors` file beside it, or `.onnx`. Returns notices.
 
         ONNX Runtime runs a convolution in integers only if its bias is int32 and its result is quantized, so the
         ONNX file quantizes those too. With `exact`, it adds nothing, and is the file that `validate` simulates.
+        Its 8-bit weights are uint8, which is right on every processor. `signed_weights` keeps them int8.
         """
         path = Path(path)
         with ir_context():
             if check_suffix(path) == ".onnx":
-                return save_onnx(self.program, path, exact=exact, protect=self.sources)
+                return save_onnx(self.program, path, exact=exact, signed_weights=signed_weights, protect=self.sources)
             mlir_files.save(self.program, path, self.sources)
         return ()
 

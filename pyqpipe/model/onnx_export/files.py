@@ -8,6 +8,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from pyqpipe.model.onnx_export.graph import Exporter
 from pyqpipe.model.onnx_export.runtimes import RuntimeExporter
+from pyqpipe.model.onnx_export.unsigned import make_unsigned, saturating, signed_activations
 from pyqpipe.support.files import StrPath, writing
 from qpipe_passes.program import Program
 
@@ -36,7 +37,19 @@ def write_model(model: onnx_ir.Model, path: Path, protect: Iterable[StrPath] = (
         graph.write_bytes(onnx_ir.to_proto(model).SerializeToString())
 
 
-def save_onnx(program: Program, path: Path, *, exact: bool, protect: Iterable[StrPath]) -> tuple[str, ...]:
+def save_onnx(
+    program: Program, path: Path, *, exact: bool, signed_weights: bool = False, protect: Iterable[StrPath]
+) -> tuple[str, ...]:
     exporter = Exporter(program) if exact else RuntimeExporter(program)
-    write_model(exporter.export(), path, protect)
+    model = exporter.export()
+    nodes = saturating(model.graph)
+    if not signed_weights:
+        # On x86, ONNX Runtime makes activations unsigned itself, and then fails to load some of its own results.
+        make_unsigned(exporter.builder, nodes + signed_activations(model.graph))
+    elif nodes:
+        exporter.notices.append(
+            "with int8 weights, ONNX Runtime's accumulators saturate on x86 processors without VNNI, and its answers "
+            "are wrong. There, set its option session.x64quantprecision to 1, or save without --signed-weights"
+        )
+    write_model(model, path, protect)
     return tuple(exporter.notices)

@@ -90,3 +90,40 @@ def test_a_fused_model_is_refused_and_nothing_is_written(tmp_path):
     with pytest.raises(pyqpipe.Error, match="before the fuse stage"):
         pyqpipe.run_passes(quantize(MODELS["residual"](), w8a8()), "fuse").save(tmp_path / "model.onnx")
     assert not list(tmp_path.iterdir())
+
+
+def in_stock_runtime(path, inputs):
+    return onnxruntime.InferenceSession(path).run(None, inputs)[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "recipe", "exact"),
+    [
+        ("residual", "w8a8", False),
+        ("residual", "w8a8", True),
+        ("transformer", "w8a8", False),
+        ("transformer", "w8a8-dynamic", False),
+        ("transformer", w8a8(symmetric=True), False),
+        ("transformer", pyqpipe.Recipe("w8a8", prune={"sparsity": 0.5}), False),
+    ],
+)
+def test_no_accumulator_saturates_in_stock_onnx_runtime(tmp_path, name, recipe, exact):
+    """The ratio shows it on a processor without VNNI, and the types on any."""
+    proto, path = MODELS[name](), tmp_path / "model.onnx"
+    inputs = samples(proto, 2, seed=0)
+    quantize(proto, recipe, inputs).save(path, exact=exact)
+    onnx.checker.check_model(path, full_check=True)
+    assert snr(in_stock_runtime(path, inputs[0]), next(iter(run_onnx(path, inputs[0]).values()))) > 45
+    graph = onnx.load(path).graph
+    types = {each.name: each.data_type for each in graph.initializer}
+    readers = [node for node in graph.node if node.op_type in ("DequantizeLinear", "MatMulInteger")]
+    assert {types[node.input[-1]] for node in readers} - {onnx.TensorProto.INT32} == {onnx.TensorProto.UINT8}
+
+
+def test_signed_weights_have_the_same_values_and_a_warning(tmp_path):
+    model, (inputs,) = quantize(proto := MODELS["transformer"](), "w8a8"), random_inputs(proto, 1)
+    unsigned, signed = tmp_path / "unsigned.onnx", tmp_path / "signed.onnx"
+    assert not any("saturate" in each for each in model.save(unsigned))
+    assert "saturate" in model.save(signed, signed_weights=True)[-1]
+    assert onnx.TensorProto.INT8 in {each.data_type for each in onnx.load(signed).graph.initializer}
+    np.testing.assert_array_equal(*(list(run_onnx(each, inputs).values()) for each in (signed, unsigned)))
