@@ -36,8 +36,7 @@ def onnx_attribute(op: ir.OpView, name: str, default: Any = None) -> Any:
 
 
 def onnx_attributes(op: ir.OpView) -> dict[str, Any]:
-    names = (name for name in op.attributes if name.startswith(ONNX_ATTRIBUTE))
-    return {name.removeprefix(ONNX_ATTRIBUTE): read(op, name) for name in names}
+    return onnx_ops.OnnxOp(op.operation).onnx_attributes
 
 
 def operand(op: ir.OpView, index: int) -> ir.Value | None:
@@ -60,7 +59,7 @@ def users(value: ir.Value) -> list[ir.OpView]:
     return [view(op) for op in dict.fromkeys(use.owner for use in value.uses)]
 
 
-def only_user(value: ir.Value) -> ir.OpView | Any:
+def only_user(value: ir.Value) -> ir.OpView | None:
     """The op that alone uses `value`, if there is one in the same block."""
     found = users(value)
     return found[0] if len(found) == 1 and found[0].parent == value.owner.parent else None
@@ -137,11 +136,6 @@ def transpose(value: ir.Value, order: Sequence[int]) -> ir.Value:
         return value
     shape = shape_of(value)
     return onnx_op("Transpose", [value], tensor_type([shape[axis] for axis in order], dtype_of(value)), perm=order)
-
-
-def order_of(op: ir.OpView) -> tuple[int, ...]:
-    """The permutation of a Transpose."""
-    return tuple(onnx_attribute(op, "perm") or reversed(range(len(shape_of(op.result)))))
 
 
 def inverse(order: Sequence[int]) -> tuple[int, ...]:

@@ -277,6 +277,13 @@ class DequantizeLinear(OnnxOp): ...
 class QuantizeLinear(OnnxOp): ...
 
 
+class DynamicQuantizeLinear(OnnxOp): ...
+
+
+class GroupNormalization(OnnxOp):
+    num_groups = Attribute[int]()
+
+
 class If(OnnxOp): ...
 
 

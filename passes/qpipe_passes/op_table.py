@@ -14,18 +14,6 @@ MASK_VALUE = 1e30  # anything larger stands for infinity
 # Each result holds values of the first operand, so these work on codes as well as on floats.
 PassThrough = onnx_ops.Rearrangement | onnx_ops.MaxPool | onnx_ops.Pad
 
-# Activations that a fused op can take in: the step, and the attributes that give its numbers, with their defaults.
-ACTIVATIONS: dict[str, tuple[str, dict[str, float]]] = {
-    "Relu": ("relu", {}),
-    "Clip": ("clip", {}),
-    "LeakyRelu": ("leaky_relu", {"alpha": 0.01}),
-    "Sigmoid": ("sigmoid", {}),
-    "Tanh": ("tanh", {}),
-    "HardSigmoid": ("hard_sigmoid", {"alpha": 0.2, "beta": 0.5}),
-    "HardSwish": ("hard_swish", {}),
-    "Gelu": ("gelu", {}),
-}
-
 
 @dataclass(frozen=True)
 class Axes:

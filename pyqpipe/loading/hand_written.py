@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 from torch_mlir import ir
+from torch_mlir.dialects import func
 
 from pyqpipe.loading.onnx_input.opset import OPSET
 from pyqpipe.model import Model, header, mlir_files
@@ -16,7 +17,7 @@ from qpipe_dialect.errors import Error
 from qpipe_dialect.packing import pack, unpack
 from qpipe_dialect.store import WeightStore, digest
 from qpipe_dialect.tensors import dtype_of, shape_of, static_shape
-from qpipe_passes.graph import kind, name_of
+from qpipe_passes.graph import name_of
 from qpipe_passes.program import Program
 
 _VALUE = "value"
@@ -77,7 +78,7 @@ def read_functions(path: Path) -> dict[str, Model]:
     except ir.MLIRError as error:
         raise Error(f"{path} is not valid IR: {first_diagnostic(error)}") from None
     functions = list(module.body)
-    if not functions or not all(kind(op) == "func.func" and len(op.regions[0].blocks) == 1 for op in functions):
+    if not functions or not all(isinstance(op, func.FuncOp) and len(op.regions[0].blocks) == 1 for op in functions):
         raise Error(f"{path} must hold functions of one block each, and nothing else.")
     models = {}
     for function in functions:

@@ -68,7 +68,7 @@ def _check_weights(program: Program, path: Path) -> None:
     for op in program.all_ops():
         if not isinstance(op, ops.Weight):
             continue
-        key, bits, shape = read(op, "key"), read(op, "bits"), static_shape(op.output)
+        key, bits, shape = op.key, op.bits, static_shape(op.output)
         wanted = ((packed_size(math.prod(shape), bits),), np.uint8) if bits else (shape, dtype_of(op.output))
         if key not in program.store or (program.store[key].shape, program.store[key].dtype) != wanted:
             raise Error(

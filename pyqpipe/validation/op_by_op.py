@@ -5,20 +5,21 @@ A tie that rounds the other way grows through a deep model, so end to end the tw
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 from torch_mlir import ir
+from torch_mlir.dialects import func
 
 from pyqpipe.calibration.probe import Probe
 from pyqpipe.compiler.targets import Target
 from pyqpipe.validation.report import OpCheck
 from pyqpipe.validation.stretches import Stretches
 from qpipe_dialect import ops
+from qpipe_dialect.base import Op
 from qpipe_dialect.context import ir_context
 from qpipe_dialect.tensors import dtype_of, is_tensor
-from qpipe_passes import pipeline
-from qpipe_passes.graph import is_constant, kind, name_of, node_name, producer, users
+from qpipe_passes import onnx_ops, pipeline
+from qpipe_passes.graph import is_constant, name_of, node_name, producer, users
 from qpipe_passes.op_table import passes_through
 from qpipe_passes.program import Program
 
@@ -75,7 +76,7 @@ def _borders(fused: Program) -> dict[str, _Tally]:
     """The tensors that enter or leave one of our ops, in the model's own layout, and the outputs."""
 
     def ours(op: ir.OpView | None) -> bool:
-        return kind(op).startswith("qpipe.") or kind(op) == "func.return"
+        return isinstance(op, Op | func.ReturnOp)
 
     borders = {}
     for op in fused.ops():
@@ -84,19 +85,21 @@ def _borders(fused: Program) -> dict[str, _Tally]:
             if not name or not is_tensor(value) or is_constant(value):
                 continue
             # Convolutions and pools lie between transposes, and the names are on the outer side of those.
-            source = producer(op.operands[0]) if kind(op) == "Transpose" and not name_of(op.operands[0]) else op
+            source = producer(op.input) if isinstance(op, onnx_ops.Transpose) and not name_of(op.input) else op
             readers = [
-                each for user in users(value) for each in (users(user.result) if kind(user) == "Transpose" else [user])
+                each
+                for user in users(value)
+                for each in (users(user.result) if isinstance(user, onnx_ops.Transpose) else [user])
             ]
             if ours(source) or any(map(ours, readers)):
                 borders[name] = _Tally(node_name(_maker(op)), False)
     return borders
 
 
-def _maker(op: Any) -> Any:
+def _maker(op: ir.OpView) -> ir.OpView:
     """The node that computed a value that has since only been moved."""
-    while passes_through(op) and kind(op) != "MaxPool" and producer(op.operands[0]) is not None:
-        op = producer(op.operands[0])
+    while passes_through(op) and not isinstance(op, onnx_ops.MaxPool) and (earlier := producer(op.operands[0])):
+        op = earlier
     return op
 
 

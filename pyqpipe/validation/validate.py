@@ -29,13 +29,15 @@ from pyqpipe.validation.quality import MAX_ACCURACY_LOSS, Quality, Thresholds
 from pyqpipe.validation.report import Agreement, CompilerVerdict, EndToEnd, Report, TargetReport
 from qpipe_dialect.context import ir_context
 from qpipe_dialect.errors import Error
+from qpipe_dialect.ops import DynamicQuantize, Quantize
 from qpipe_dialect.tensors import dtype_of, is_tensor
-from qpipe_passes.graph import is_constant, kind
+from qpipe_passes.graph import is_constant
+from qpipe_passes.onnx_ops import DynamicQuantizeLinear, QuantizeLinear
 
 Outputs = dict[str, np.ndarray]
 
 OP_SAMPLES = 8  # a fault in an op shows on any input, and returning every tensor is slow
-_ROUNDINGS = {"qpipe.quantize", "qpipe.dynamic_quantize", "QuantizeLinear", "DynamicQuantizeLinear"}
+_QUANTIZES = Quantize | DynamicQuantize | QuantizeLinear | DynamicQuantizeLinear
 
 
 class _Run:
@@ -74,7 +76,7 @@ def _rounds(model: Model) -> bool:
     """Whether it rounds values that are computed at run time: to codes, or to float16."""
     with ir_context():
         return any(
-            kind(op) in _ROUNDINGS or (dtype_of(result) == np.float16 and not is_constant(result))
+            isinstance(op, _QUANTIZES) or (dtype_of(result) == np.float16 and not is_constant(result))
             for op in model.program.all_ops()
             for result in op.results
             if is_tensor(result)

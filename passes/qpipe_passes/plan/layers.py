@@ -55,7 +55,7 @@ def _can_scale(op: onnx_ops.Contraction) -> bool:
     """Whether the op has a weight to itself, whose encoding any values suit."""
     weight = producer(op.weight)
     plan = plan_of(weight) if isinstance(weight, ops.Weight) else None
-    return plan is not None and plan.encoding.takes_smoothing and len(list(weight.result.uses)) == 1
+    return plan is not None and plan.encoding.takes_smoothing and len(list(op.weight.uses)) == 1
 
 
 class Layers:
@@ -96,7 +96,7 @@ class Layers:
         if not readers.options.equalize or not all(map(_can_scale, readers.ops)):
             return False
         maker = producer(readers.input)
-        if (chain := self._kernel_ends.get(maker)) is None:
+        if maker is None or (chain := self._kernel_ends.get(maker)) is None:
             return not moved_operands(maker)
         if isinstance(chain.op, onnx_ops.Conv) and any(link.step.kind in RESIDUAL_STEPS for link in chain.links):
             return False  # free on our kernels, but ONNX runtimes would then add the shortcut in float

@@ -134,7 +134,7 @@ def _add_initializer(graph: ir.Graph, name: str | None, tensor: ir.TensorProtoco
 
 
 def add_before(
-    anchor: ir.Node, role: str, op_type: str, inputs: Sequence[ir.Value], count: int = 1, **attributes: Any
+    anchor: ir.Node, role: str, op_type: str, inputs: Sequence[ir.Value | None], count: int = 1, **attributes: Any
 ) -> ir.Node:
     """A new node with `count` outputs, placed before `anchor` and named for it."""
     node = ir.node(op_type, inputs, attributes, num_outputs=count, name=f"{anchor.name}/{role}")

@@ -1,7 +1,6 @@
 """Refuses, before any other work, a graph so large or so deep that reading it would not end in good time."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import onnx
 
@@ -19,7 +18,7 @@ def check_rank(subject: str, rank: int) -> None:
 
 def check_size(model: onnx.ModelProto) -> None:
     functions = {(function.domain, function.name, function.overload): function for function in model.functions}
-    measured: dict[Any, tuple[int, int]] = {}
+    measured: dict[tuple[str, str, str], tuple[int, int]] = {}
 
     def measure(nodes: Iterable[onnx.NodeProto], depth: int) -> tuple[int, int]:
         """The number of nodes, and of the levels below them."""

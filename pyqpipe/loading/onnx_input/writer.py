@@ -73,7 +73,7 @@ class Writer:
     def constant(self, array: np.ndarray | np.generic) -> ir.Value:
         return graphs.add_constant(self.node, "constant", np.asarray(array))
 
-    def _values(self, operands: tuple[Operand, ...]) -> list[Any]:
+    def _values(self, operands: tuple[Operand, ...]) -> list[Maybe]:
         return [self.constant(each) if isinstance(each, np.ndarray | np.generic) else each for each in operands]
 
     def several(self, count: int, op_type: str, *operands: Operand, **attributes: Any) -> Sequence[ir.Value]:
@@ -143,5 +143,5 @@ class Writer:
     def transpose(self, x: ir.Value, order: Sequence[int]) -> ir.Value:
         return x if list(order) == sorted(order) else self.op("Transpose", x, perm=list(order))
 
-    def dequantize(self, codes: Operand, scale: Operand, zero_point: Operand = None, axis: int = 1) -> ir.Value:
+    def dequantize(self, codes: Operand, scale: Operand, zero_point: Operand = None, *, axis: int = 1) -> ir.Value:
         return self.op("DequantizeLinear", codes, scale, zero_point, axis=axis, output_dtype=FLOAT)

@@ -1,10 +1,11 @@
 """Adds nodes and tensors to an ONNX graph, under names that no other has."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir
+from numpy.typing import ArrayLike, DTypeLike
 
 
 class Builder:
@@ -19,7 +20,7 @@ class Builder:
         taken.add(unique)
         return unique
 
-    def tensor(self, name: str, array: Any, dtype: Any = None) -> onnx_ir.Value:
+    def tensor(self, name: str, array: ArrayLike, dtype: DTypeLike | None = None) -> onnx_ir.Value:
         tensor = onnx_ir.Tensor(np.require(array, dtype, "C"), name=self.fresh(name))
         value = onnx_ir.Value(
             name=tensor.name, const_value=tensor, shape=tensor.shape, type=onnx_ir.TensorType(tensor.dtype)
@@ -28,7 +29,12 @@ class Builder:
         return value
 
     def node(
-        self, op_type: str, name: str, inputs: Sequence[onnx_ir.Value | None], attributes: Any = None, outputs: int = 1
+        self,
+        op_type: str,
+        name: str,
+        inputs: Sequence[onnx_ir.Value | None],
+        attributes: Mapping[str, Any] | None = None,
+        outputs: int = 1,
     ) -> Sequence[onnx_ir.Value]:
         node = onnx_ir.node(op_type, inputs, attributes or {}, num_outputs=outputs, name=self.fresh(name, "node"))
         for output in node.outputs:
@@ -36,6 +42,6 @@ class Builder:
         self.graph.append(node)
         return node.outputs
 
-    def apply(self, op_type: str, *inputs: onnx_ir.Value | None, **attributes: Any) -> onnx_ir.Value:
+    def apply(self, op_type: str, *inputs: onnx_ir.Value | None, **attributes: object) -> onnx_ir.Value:
         """A helper node, named after its first input."""
         return self.node(op_type, f"{inputs[0].name if inputs[0] else ''}/{op_type}", inputs, attributes)[0]

@@ -1,12 +1,12 @@
 """Run-time scales in ONNX, whose own op for them has only one scale for a whole tensor."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import onnx_ir
 
 from pyqpipe.model.onnx_export.builder import Builder
+from qpipe_dialect import ops
 from qpipe_dialect.records import MIN_SCALE
 from qpipe_dialect.tensors import shape_of
 from qpipe_passes.graph import node_name
@@ -23,7 +23,7 @@ def lined_up(builder: Builder, parameters: onnx_ir.Value, rank: int, wanted: int
     return builder.apply("Unsqueeze", parameters, builder.tensor("axes", np.arange(rank, wanted)))
 
 
-def dynamic_quantize(builder: Builder, op: Any, values: onnx_ir.Value) -> list[onnx_ir.Value]:
+def dynamic_quantize(builder: Builder, op: ops.DynamicQuantize, values: onnx_ir.Value) -> list[onnx_ir.Value]:
     rank, leading, apply = len(shape_of(op.input)), len(shape_of(op.scale)), builder.apply
     if not leading:
         return list(builder.node("DynamicQuantizeLinear", node_name(op), [values], outputs=3))
@@ -42,7 +42,7 @@ def dynamic_quantize(builder: Builder, op: Any, values: onnx_ir.Value) -> list[o
     return [codes, scale, zero_point]
 
 
-def dynamic_dequantize(builder: Builder, op: Any, operands: Sequence[onnx_ir.Value]) -> onnx_ir.Value:
+def dynamic_dequantize(builder: Builder, op: ops.DynamicDequantize, operands: Sequence[onnx_ir.Value]) -> onnx_ir.Value:
     rank, leading = len(shape_of(op.codes)), len(shape_of(op.scale))
     if not leading:
         return builder.node("DequantizeLinear", f"{node_name(op)}/DequantizeLinear", operands)[0]

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import onnx_ir
 from torch_mlir import ir
+from torch_mlir.dialects import torch
 
 from pyqpipe.model import header
 from pyqpipe.model.onnx_export.builder import Builder
@@ -18,7 +19,8 @@ from qpipe_dialect.attributes import read
 from qpipe_dialect.errors import Error
 from qpipe_dialect.records import Quantization
 from qpipe_dialect.tensors import dtype_of, is_tensor, shape_of
-from qpipe_passes.graph import kind, name_of, node_name, onnx_attributes
+from qpipe_passes import onnx_ops
+from qpipe_passes.graph import kind, name_of, node_name
 from qpipe_passes.plan.records import RANGES
 from qpipe_passes.program import Program
 
@@ -32,14 +34,14 @@ def _describe(value: onnx_ir.Value, dtype: Any, shape: Any) -> onnx_ir.Value:
     return value
 
 
-def _attributes(op: Any, opset: int) -> dict[str, Any]:
+def _attributes(op: onnx_ops.OnnxOp, opset: int) -> dict[str, Any]:
     """An empty list says nothing of its type, so that comes from the schema."""
     attributes = {}
-    for name, value in onnx_attributes(op).items():
+    for name, value in op.onnx_attributes.items():
         if isinstance(value, np.ndarray):
             value = onnx_ir.tensor(value)
         elif value == ():
-            declared = onnx.defs.get_schema(kind(op), opset).attributes[name].type
+            declared = onnx.defs.get_schema(op.op_type, opset).attributes[name].type
             value = onnx_ir.Attr(name, onnx_ir.AttributeType[str(declared).rpartition(".")[2]], ())
         attributes[name] = value
     return attributes
@@ -55,7 +57,7 @@ class Exporter:
         self.values: dict[ir.Value, onnx_ir.Value] = {}
         self.weights = WeightExporter(self.builder, program)
         self.notices: list[str] = []
-        self.ranges: dict[str, Any] = {}
+        self.ranges: dict[str, object] = {}
 
     def parameters(self, name: str, quantization: Quantization) -> list[onnx_ir.Value]:
         return [
@@ -63,41 +65,42 @@ class Exporter:
             self.builder.tensor(f"{name}.zero_point", quantization.zero_point, quantization.dtype),
         ]
 
-    def operands(self, op: Any) -> list[Any]:
+    def operands(self, op: ir.OpView) -> list[onnx_ir.Value | None]:
+        """With None for those that are left out."""
         return [self.values.get(operand) for operand in op.operands]
 
-    def onnx_op(self, op: Any) -> list[onnx_ir.Value]:
+    def onnx_op(self, op: onnx_ops.OnnxOp) -> list[onnx_ir.Value]:
         inputs, attributes, builder = self.operands(op), _attributes(op, self.opset), self.builder
-        if kind(op) == "GroupNormalization" and self.source_opset < 21:  # from then on, one scale for each channel
-            channels = shape_of(op.operands[0])[1] or 0
-            groups = builder.tensor("groups", np.arange(channels) * attributes["num_groups"] // channels)
+        if isinstance(op, onnx_ops.GroupNormalization) and self.source_opset < 21:  # later, a scale for each channel
+            channels = shape_of(op.input)[1] or 0
+            groups = builder.tensor("groups", np.arange(channels) * op.num_groups // channels)
             inputs[1:] = [builder.apply("Gather", each, groups) for each in inputs[1:]]
-        for name, region in zip(_GRAPH_ATTRIBUTES.get(kind(op), ()), op.regions, strict=True):
+        for name, region in zip(_GRAPH_ATTRIBUTES.get(op.op_type, ()), op.regions, strict=True):
             attributes[name] = self.subgraph(region.blocks[0], name)
-        return list(builder.node(kind(op), node_name(op), inputs, attributes, len(op.results)))
+        return list(builder.node(op.op_type, node_name(op), inputs, attributes, len(op.results)))
 
-    def convert(self, op: Any) -> list[onnx_ir.Value]:
+    def convert(self, op: ir.OpView) -> list[onnx_ir.Value]:
         name = node_name(op)
-        if op.operation.name == "torch.constant.none":
+        if isinstance(op, torch.ConstantNoneOp):
             return []
-        if kind(op) == "Constant":
+        if isinstance(op, onnx_ops.Constant):
             return [self.builder.tensor(name_of(op.result) or name, self.program.array(op.result))]
         if (value := self.weights.convert(op, self.values)) is not None:
             return [value]
         if isinstance(op, ops.Quantize | ops.Dequantize):
             op_type = "QuantizeLinear" if isinstance(op, ops.Quantize) else "DequantizeLinear"
-            inputs = [self.values[op.input], *self.parameters(name, read(op, "quantization"))]
+            inputs = [self.values[op.input], *self.parameters(name, op.quantization)]
             return list(self.builder.node(op_type, f"{name}/{op_type}", inputs))
         if isinstance(op, ops.DynamicQuantize):
             return dynamic_quantize(self.builder, op, self.values[op.input])
         if isinstance(op, ops.DynamicDequantize):
-            return [dynamic_dequantize(self.builder, op, self.operands(op))]
-        if op.operation.name == "torch.operator":
+            return [dynamic_dequantize(self.builder, op, [self.values[each] for each in op.operands])]
+        if isinstance(op, onnx_ops.OnnxOp):
             return self.onnx_op(op)
         raise Error(f"{name} is a {kind(op)}, which has no form in ONNX. Use the model from before the fuse stage.")
 
     def block(self, block: ir.Block) -> list[onnx_ir.Value]:
-        *body, terminator = block
+        *body, terminator = map(onnx_ops.view, block)
         for op in body:
             if ranges := read(op, RANGES):
                 self.ranges[node_name(op)] = ranges
@@ -109,7 +112,7 @@ class Exporter:
                 if not value.is_initializer():
                     value.name = self.builder.fresh(name_of(result) or f"{value.name}.result")
                     _describe(value, dtype_of(result), shape_of(result))
-        return self.operands(terminator)
+        return [self.values[each] for each in terminator.operands]
 
     def output(self, value: onnx_ir.Value, spec: TensorSpec) -> onnx_ir.Value:
         """A graph's output must be a result of one of its own nodes, and no other output."""

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -10,7 +9,7 @@ import onnx_ir as ir
 from pyqpipe.loading.onnx_input import forms, graphs, opset
 from pyqpipe.loading.onnx_input.graphs import attribute
 from pyqpipe.loading.onnx_input.quantized.parameters import ROUNDINGS
-from pyqpipe.loading.onnx_input.writer import MICROSOFT, FormError, Writer
+from pyqpipe.loading.onnx_input.writer import MICROSOFT, FormError, Maybe, Writer
 from qpipe_dialect.errors import Error
 from qpipe_dialect.packing import unpack
 
@@ -37,64 +36,66 @@ def spell_out(graph: ir.Graph) -> list[str]:
     return [f"{name}: keeps its quantized weights, but computes in float" for name in recurrent]
 
 
-def _exactly(inputs: tuple[Any, ...], count: int) -> tuple[Any, ...]:
+def _exactly(inputs: tuple[Maybe, ...], count: int) -> tuple[Maybe, ...]:
     """With None for those that are left out."""
     if any(inputs[count:]):
         raise FormError("more inputs than its schema had")
     return (*inputs, *[None] * count)[:count]
 
 
-def _close(w: Writer, result: ir.Value, scale: Any, zero_point: Any, like: Any, axis: int = 1) -> None:
+def _close(w: Writer, result: ir.Value, scale: Maybe, zero_point: Maybe, like: Maybe, axis: int = 1) -> None:
     if zero_point is None:
         zero_point = w.op("CastLike", np.uint8(0), like)
     w.give_name(result)
     w.finish("QuantizeLinear", result, scale, zero_point, axis=axis)
 
 
-def _float_op(w: Writer, *operands: Any) -> ir.Value:
+def _float_op(w: Writer, *operands: Maybe) -> ir.Value:
     return w.op(w.node.op_type.removeprefix("QLinear"), *operands, **w.other_attributes())
 
 
-def _unary(w: Writer, x: Any, scale: Any, zero_point: Any, y_scale: Any, y_zero: Any = None) -> None:
+def _unary(w: Writer, x: ir.Value, scale: ir.Value, zero_point: Maybe, y_scale: ir.Value, y_zero: Maybe = None) -> None:
     _close(w, _float_op(w, w.dequantize(x, scale, zero_point)), y_scale, y_zero, x)
 
 
-def _softmax(w: Writer, x: Any, scale: Any, zero_point: Any, y_scale: Any, y_zero: Any = None) -> None:
+def _softmax(
+    w: Writer, x: ir.Value, scale: ir.Value, zero_point: Maybe, y_scale: ir.Value, y_zero: Maybe = None
+) -> None:
     result = w.op("Softmax", w.dequantize(x, scale, zero_point), axis=w.attribute("axis", -1))
     if w.attribute("opset", 13) < 13 and (softmax := result.producer()):
         opset.mark_flattening(softmax)
     _close(w, result, y_scale, y_zero, x)
 
 
-def _mean(w: Writer, x: Any, scale: Any, zero_point: Any, y_scale: Any, y_zero: Any = None) -> None:
+def _mean(w: Writer, x: ir.Value, scale: ir.Value, zero_point: Maybe, y_scale: ir.Value, y_zero: Maybe = None) -> None:
     axes, keep = np.array(w.attribute("axes", []), np.int64), w.attribute("keepdims", 1)
     _close(w, w.op("ReduceMean", w.dequantize(x, scale, zero_point), axes, keepdims=keep), y_scale, y_zero, x)
 
 
-def _binary(w: Writer, *inputs: Any) -> None:
+def _binary(w: Writer, *inputs: Maybe) -> None:
     scale, zero_point = _exactly(inputs, 8)[6:]
     _close(w, _float_op(w, w.dequantize(*inputs[:3]), w.dequantize(*inputs[3:6])), scale, zero_point, inputs[0])
 
 
-def _where(w: Writer, condition: Any, *inputs: Any) -> None:
+def _where(w: Writer, condition: ir.Value, *inputs: Maybe) -> None:
     result = _float_op(w, condition, w.dequantize(*inputs[:3]), w.dequantize(*inputs[3:6]))
     scale, zero_point = _exactly(inputs, 8)[6:]
     _close(w, result, scale, zero_point, inputs[0])
 
 
-def _concat(w: Writer, scale: Any, zero_point: Any, *inputs: Any) -> None:
+def _concat(w: Writer, scale: ir.Value, zero_point: Maybe, *inputs: Maybe) -> None:
     parts = [w.dequantize(*inputs[start : start + 3]) for start in range(0, len(inputs), 3)]
     _close(w, _float_op(w, *parts), scale, zero_point, inputs[0])
 
 
-def _product(w: Writer, a: Any, b: Any) -> ir.Value:
+def _product(w: Writer, a: Maybe, b: Maybe) -> ir.Value:
     """Worked out here if it can be: `simplify` takes a long list of scales for a weight, and would not copy it."""
     if (first := graphs.constant(a)) is not None and (second := graphs.constant(b)) is not None:
         return w.constant(first.astype(np.float32) * second.astype(np.float32))
     return w.op("Mul", w.to_float(a), w.to_float(b))
 
 
-def _conv(w: Writer, *inputs: Any) -> None:
+def _conv(w: Writer, *inputs: Maybe) -> None:
     x, x_scale, x_zero, weight, scale, zero_point, y_scale, y_zero, bias = _exactly(inputs, 9)
     operands = [w.dequantize(x, x_scale, x_zero), w.dequantize(weight, scale, zero_point, axis=0)]
     if bias is not None:
@@ -102,13 +103,13 @@ def _conv(w: Writer, *inputs: Any) -> None:
     _close(w, _float_op(w, *operands), y_scale, y_zero, x)
 
 
-def _matmul(w: Writer, *inputs: Any) -> None:
+def _matmul(w: Writer, *inputs: Maybe) -> None:
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero_point = inputs
     result = _float_op(w, w.dequantize(a, a_scale, a_zero, axis=-2), w.dequantize(b, b_scale, b_zero, axis=-1))
     _close(w, result, scale, zero_point, a, axis=-2)
 
 
-def _gemm(w: Writer, *inputs: Any) -> None:
+def _gemm(w: Writer, *inputs: Maybe) -> None:
     a, a_scale, a_zero, b, b_scale, b_zero, bias, scale, zero_point = _exactly(inputs, 9)
     columns = 0 if attribute(w.node, "transB") else 1
     operands = [w.dequantize(a, a_scale, a_zero), w.dequantize(b, b_scale, b_zero, axis=columns)]
@@ -121,7 +122,7 @@ def _gemm(w: Writer, *inputs: Any) -> None:
         _close(w, w.op("Gemm", *operands, **w.other_attributes()), scale, zero_point, a)
 
 
-def _linear(w: Writer, x: ir.Value, weight: ir.Value, bias: Any) -> None:
+def _linear(w: Writer, x: ir.Value, weight: ir.Value, bias: Maybe) -> None:
     if bias is None:
         w.finish("MatMul", x, weight)
     else:
@@ -129,18 +130,20 @@ def _linear(w: Writer, x: ir.Value, weight: ir.Value, bias: Any) -> None:
         w.finish("Add", product, bias)
 
 
-def _integer_to_float(w: Writer, *inputs: Any) -> None:
+def _integer_to_float(w: Writer, *inputs: Maybe) -> None:
     a, b, a_scale, b_scale, a_zero, b_zero, bias = _exactly(inputs, 7)
     x = w.op("DequantizeLinear", a, a_scale, a_zero, axis=-2)
     _linear(w, x, w.op("DequantizeLinear", b, b_scale, b_zero, axis=-1), bias)
 
 
-def _dynamic_matmul(w: Writer, a: Any, b: Any, scale: Any, zero_point: Any = None, bias: Any = None) -> None:
+def _dynamic_matmul(
+    w: Writer, a: ir.Value, b: ir.Value, scale: ir.Value, zero_point: Maybe = None, bias: Maybe = None
+) -> None:
     codes = graphs.add_before(w.node, "quantize", "DynamicQuantizeLinear", [a], count=3).outputs
     _linear(w, w.dequantize(codes[0], codes[1], codes[2]), w.dequantize(b, scale, zero_point, axis=-1), bias)
 
 
-def _lstm(w: Writer, x: Any, *inputs: Any) -> None:
+def _lstm(w: Writer, x: ir.Value, *inputs: Maybe) -> None:
     weights, inputs = [], _exactly(inputs, 11)
     for codes, start in zip(inputs[:2], (7, 9), strict=True):
         scale, zero_point = (w.op("Reshape", each, np.array([0, 1, -1])) for each in inputs[start : start + 2])
@@ -165,16 +168,24 @@ def _unpacked(w: Writer, value: ir.Value, bits: int, shape: tuple[int, ...]) -> 
     return result
 
 
-def _blocks(w: Writer, codes: ir.Value, scale: Any, zero_point: Any, bits: int, axis: int) -> ir.Value:
+def _blocks(w: Writer, codes: ir.Value, scale: ir.Value, zero_point: Maybe, bits: int, axis: int) -> ir.Value:
     """Unsigned codes lie around the middle of their range, unless a zero point says otherwise."""
     if zero_point is None:
-        zero_point = np.full(_stored(w, scale).shape, 2 ** (bits - 1), _UNSIGNED[bits].numpy())
+        zero_point = w.constant(np.full(_stored(w, scale).shape, 2 ** (bits - 1), _UNSIGNED[bits].numpy()))
     elif _stored(w, zero_point).dtype == np.uint8:
         zero_point = _unpacked(w, zero_point, bits, _stored(w, scale).shape)
     return w.op("DequantizeLinear", codes, scale, zero_point, axis=axis, block_size=w.attribute("block_size", 128))
 
 
-def _n_bits(w: Writer, x: Any, b: Any, scale: Any, zero_point: Any = None, order: Any = None, bias: Any = None) -> None:
+def _n_bits(
+    w: Writer,
+    x: ir.Value,
+    b: ir.Value,
+    scale: ir.Value,
+    zero_point: Maybe = None,
+    order: Maybe = None,
+    bias: Maybe = None,
+) -> None:
     w.ignore("accuracy_level")  # It allows a less exact product, and does not ask for one.
     depth, columns, bits = w.attribute("K"), w.attribute("N"), w.attribute("bits", 4)
     if order is not None and (_stored(w, order)[:depth] != np.arange(depth) // w.attribute("block_size")).any():
@@ -186,7 +197,7 @@ def _n_bits(w: Writer, x: Any, b: Any, scale: Any, zero_point: Any = None, order
     _linear(w, x, w.op("Transpose", weight, perm=[1, 0]), bias)
 
 
-def _gather(w: Writer, table: Any, indices: Any, scale: Any, zero_point: Any = None) -> None:
+def _gather(w: Writer, table: ir.Value, indices: ir.Value, scale: ir.Value, zero_point: Maybe = None) -> None:
     bits, axis = w.attribute("bits", 4), w.attribute("quantize_axis", 1)
     if table.dtype == ir.DataType.UINT8:
         *rows, width = _stored(w, table).shape
@@ -197,21 +208,21 @@ def _gather(w: Writer, table: Any, indices: Any, scale: Any, zero_point: Any = N
     w.finish("Gather", table, indices, axis=w.attribute("gather_axis", 0))
 
 
-def _attention(w: Writer, *inputs: Any) -> None:
+def _attention(w: Writer, *inputs: Maybe) -> None:
     x, weight, bias, x_scale, scale, mask, x_zero, zero_point, past = _exactly(inputs, 9)
     x, weight = w.dequantize(x, x_scale, x_zero), w.dequantize(weight, scale, zero_point)
     w.finish("Attention", x, weight, bias, mask, past, **w.other_attributes())
     w.node.domain = MICROSOFT
 
 
-def _embeddings(w: Writer, ids: Any, segments: Any, *inputs: Any) -> None:
+def _embeddings(w: Writer, ids: ir.Value, segments: Maybe, *inputs: Maybe) -> None:
     stored, mask, scales, zero_points = inputs[:5], inputs[5], inputs[6:11], _exactly(inputs, 16)[11:]
     tables = [each[0] and w.dequantize(*each) for each in zip(stored, scales, zero_points, strict=True)]
     w.finish("EmbedLayerNormalization", ids, segments, *tables, mask, **w.other_attributes())
     w.node.domain = MICROSOFT
 
 
-def _standard(w: Writer, x: Any, scale: Any, zero_point: Any = None) -> None:
+def _standard(w: Writer, x: ir.Value, scale: ir.Value, zero_point: Maybe = None) -> None:
     w.finish(w.node.op_type, x, scale, zero_point, **w.other_attributes())
 
 

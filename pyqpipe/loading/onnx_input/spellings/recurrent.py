@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from pyqpipe.loading.onnx_input.graphs import dims
-from pyqpipe.loading.onnx_input.writer import INT64, FormError, Spelling, Writer, dtype_of, like
+from pyqpipe.loading.onnx_input.writer import INT64, FormError, Operand, Spelling, Writer, dtype_of, like
 
 MAX_UNROLLED = 256
 _DEFAULTS = {"LSTM": ("Sigmoid", "Tanh", "Tanh"), "GRU": ("Sigmoid", "Tanh"), "RNN": ("Tanh",)}
@@ -62,11 +62,11 @@ class _Direction:
         limit = w.attribute("clip")
         self.bounds = [w.constant(np.array(sign * limit, self.dtype)) for sign in (-1, 1)] if limit else []
 
-        def part(index: int) -> Any:
+        def part(index: int) -> ir.Value | None:
             value = parameters[index]
             return value and w.op("Gather", value, np.int64(number))
 
-        recurrent, self.inner_bias = part(1), None
+        recurrent, self.inner_bias = w.op("Gather", parameters[1], np.int64(number)), None
         self.inputs = w.op("MatMul", x, w.op("Transpose", part(0), perm=[1, 0]))
         self.resets_late = node.op_type == "GRU" and w.attribute("linear_before_reset")
         if (bias := part(2)) is not None:
@@ -122,7 +122,7 @@ class _Direction:
         return [w.op("Add", new, w.op("Mul", update, w.op("Sub", h, new)))]
 
     def masked_step(
-        self, w: Writer, time: Any, lengths: Any, x: ir.Value, states: Sequence[ir.Value]
+        self, w: Writer, time: Operand, lengths: ir.Value | None, x: ir.Value, states: Sequence[ir.Value]
     ) -> list[ir.Value]:
         """The new states, and then the result. A sequence that has ended keeps its states, and gives zeros."""
         new = self.step(w, x, *states)
@@ -133,14 +133,18 @@ class _Direction:
         return [*kept, w.op("Where", alive, new[0], np.zeros((), self.dtype))]
 
 
-def _unrolled(w: Writer, cell: _Direction, steps: int, back: bool, lengths: Any, states: list[ir.Value]) -> list[Any]:
+def _unrolled(
+    w: Writer, cell: _Direction, steps: int, back: bool, lengths: ir.Value | None, states: list[ir.Value]
+) -> list[ir.Value]:
     inputs, results = w.several(steps, "Split", cell.inputs, num_outputs=steps), {}
     for time in range(steps)[:: -1 if back else 1]:
         *states, results[time] = cell.masked_step(w, np.int64(time), lengths, inputs[time], states)
     return [w.op("Concat", *(results[time] for time in range(steps)), axis=0), *states]
 
 
-def _looped(w: Writer, cell: _Direction, back: bool, lengths: Any, states: list[ir.Value]) -> list[Any]:
+def _looped(
+    w: Writer, cell: _Direction, back: bool, lengths: ir.Value | None, states: list[ir.Value]
+) -> list[ir.Value]:
     steps = w.size(cell.inputs, 0)
     name = f"{w.node.name}/{'backward' if back else 'forward'}"
     turn, going, *inner_states = arguments = [ir.Value(name=f"{name}/input_{n}") for n in range(2 + len(states))]
