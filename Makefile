@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO := build/demo
 
-.PHONY: demo test test-matrix test-nodes op-table test-random test-random-presets arm-runtime stress
+.PHONY: demo test test-matrix test-nodes op-table test-random test-random-presets arm-runtime stress mypy-linux mypy-win32 mypy-darwin
 
 demo: .venv/demo.installed
 	$(BIN)/python samples/digits.py $(DEMO)
@@ -15,9 +15,13 @@ demo: .venv/demo.installed
 test: .venv/dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(MAKE) -j 3 mypy-linux mypy-win32 mypy-darwin
 	$(BIN)/lint-imports
 	$(BIN)/pytest -n 2 --dist loadfile
+
+# Each has a cache of its own, since mypy drops one that is for another system.
+mypy-linux mypy-win32 mypy-darwin: mypy-%: .venv/dev.installed
+	$(BIN)/mypy --platform $* --cache-dir .mypy_cache/$*
 
 # Every model in every preset. `test` takes a part in which each model meets both kinds of GPU.
 test-matrix: .venv/dev.installed

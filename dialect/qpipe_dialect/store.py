@@ -2,6 +2,7 @@
 
 import hashlib
 import mmap
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -32,7 +33,7 @@ def _release_mapped(array: np.ndarray) -> None:
     owner: object = array
     while isinstance(owner, np.ndarray | memoryview):
         owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
-    if isinstance(owner, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED") and memoryview(owner).readonly:
+    if sys.platform != "win32" and isinstance(owner, mmap.mmap) and memoryview(owner).readonly:
         owner.madvise(mmap.MADV_DONTNEED)
 
 
