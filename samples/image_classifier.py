@@ -1,6 +1,6 @@
 """ResNet-18 from PyTorch to int8, on your own photographs.
 
-    pip install 'pyqpipe[images,torch]' transformers
+    pip install '.[images,torch]' transformers
     python samples/image_classifier.py CALIBRATION_FOLDER TEST_FOLDER -o resnet18.vmfb
 
 About 100 photographs are enough to calibrate. Test on others. docs/data.md says how to give them labels.

@@ -1,6 +1,6 @@
 """DistilGPT-2 from PyTorch to 4-bit weights, rounded with the help of your own text.
 
-    pip install 'pyqpipe[text,torch]' transformers
+    pip install '.[text,torch]' transformers
     python samples/language_model.py CALIBRATION.txt TEST.txt -o distilgpt2.vmfb
 
 Each file has a paragraph on each line. The model scores the next token at each position of up to 128.

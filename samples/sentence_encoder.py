@@ -1,6 +1,6 @@
 """The published ONNX file of all-MiniLM-L6-v2 to int8, on your own sentences.
 
-    pip install 'pyqpipe[text]' huggingface_hub
+    pip install '.[text]' huggingface_hub
     python samples/sentence_encoder.py CALIBRATION.txt TEST.txt -o minilm.vmfb
 
 Each file has a sentence on each line. The compiled model takes any number of sentences of any length.

@@ -1,6 +1,7 @@
 """A folder of images as samples."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
@@ -9,10 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from pyqpipe.samples.raw import Prepared, RawSamples, check_count, class_number, read_table, spread
+from pyqpipe.samples.label_files import read_by_name
+from pyqpipe.samples.pixels import open_image
+from pyqpipe.samples.raw import Prepared, RawSamples, check_count, spread
+from pyqpipe.samples.rows import class_number
 from pyqpipe.samples.sources import IMAGE_SUFFIXES, natural_order, read_labels, skipped
 from pyqpipe.session.signature import TensorSpec
 from pyqpipe.support.extras import require
+from pyqpipe.support.text import read_text
 from qpipe_dialect.errors import Error, suggest
 
 # The mean and the deviation, for pixels from 0 to 1.
@@ -26,7 +31,7 @@ NORMALIZATIONS: dict[str, tuple[Any, Any]] = {
 _FILTERS = ("nearest", "bilinear", "bicubic", "lanczos")
 _MODES = {1: "L", 3: "RGB"}
 _MAX_SIDE = 1 << 14
-_LABEL_FILES = ("labels.csv", "labels.txt", "labels.npy")
+_LABEL_FILES = ("labels.csv", "labels.tsv", "labels.txt", "labels.npy")
 
 Size = int | tuple[int, int] | None
 
@@ -92,10 +97,13 @@ class Images(RawSamples):
         files = _find_files(Path(self.path), notices)
         labels = _find_labels(Path(self.path), files, notices)
         sources = spread([(str(file), file, label) for file, label in zip(files, labels, strict=True)], self.limit)
-        return Prepared(sources, partial(self._sample, spec, last, channels, crop), notices)
+        return Prepared(sources, partial(self._sample, spec, last, channels, crop, notices), notices)
 
-    def _sample(self, spec: TensorSpec, last: bool, channels: int, crop: Any, path: Path) -> dict[str, np.ndarray]:
-        pixels = np.atleast_3d(self._fitted(_open(path, _MODES[channels]), crop))[..., :: -1 if self.bgr else 1]
+    def _sample(
+        self, spec: TensorSpec, last: bool, channels: int, crop: Any, notices: list[str], path: Path
+    ) -> dict[str, np.ndarray]:
+        image = open_image(path, _MODES[channels], notices)
+        pixels = np.atleast_3d(self._fitted(image, crop))[..., :: -1 if self.bgr else 1]
         if np.dtype(spec.dtype).kind == "f":
             mean, std = self._numbers()
             pixels = (pixels / 255 - mean) / std
@@ -136,16 +144,8 @@ def _layout(specs: Sequence[TensorSpec]) -> tuple[TensorSpec, bool, int, Any]:
     )
 
 
-def _open(path: Path, mode: str) -> Any:
-    pillow, operations = (require(f"PIL.{name}", "images", "Reading images") for name in ("Image", "ImageOps"))
-    try:
-        with pillow.open(path, formats=("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM")) as file:
-            image = operations.exif_transpose(file)
-            if image.mode.startswith("I;16"):  # Pillow would clip it to 8 bits.
-                image = pillow.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            return image.convert("RGBA" if image.mode == "P" else mode).convert(mode)
-    except (OSError, ValueError, SyntaxError, pillow.DecompressionBombError) as error:
-        raise Error(f"{path} cannot be read as an image ({str(error)[:100]}). Remove it, or save it again.") from None
+def _unreadable(error: OSError) -> None:
+    raise Error(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.")
 
 
 def _find_files(folder: Path, notices: list[str]) -> list[Path]:
@@ -154,12 +154,17 @@ def _find_files(folder: Path, notices: list[str]) -> list[Path]:
     if not folder.is_dir():
         raise Error(f"There is no folder {folder}. Check the path.")
     files, strays = [], []
-    for parent, folders, names in os.walk(folder):
-        folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
+    for parent, folders, names in os.walk(folder, onerror=_unreadable, followlinks=True):
+        above = {each.resolve() for each in (Path(parent), *Path(parent).parents, *Path(parent).resolve().parents)}
+        folders[:] = [
+            name
+            for name in folders
+            if not name.startswith((".", "__MACOSX")) and Path(parent, name).resolve() not in above
+        ]
         for path in (Path(parent, name) for name in names):
             if path.suffix.lower() in IMAGE_SUFFIXES and not path.name.startswith("."):
                 files.append(path)
-            elif path.parent != folder or path.name not in _LABEL_FILES:
+            elif path.parent != folder or path.name.lower() not in _LABEL_FILES:
                 strays.append(str(path.relative_to(folder)))
     if not files:
         raise Error(f"{folder} holds no images. Put files in it that end in {', '.join(IMAGE_SUFFIXES)}.")
@@ -167,19 +172,21 @@ def _find_files(folder: Path, notices: list[str]) -> list[Path]:
     return sorted(files, key=lambda path: [natural_order(Path(part)) for part in path.parts])
 
 
+def _names_images(listed: Path) -> bool:
+    suffixes = "|".join(map(re.escape, IMAGE_SUFFIXES))
+    return listed.suffix.lower() == ".txt" and bool(re.search(rf"(?im)^[^#\n]*({suffixes})\b", read_text(listed)))
+
+
 def _find_labels(folder: Path, files: list[Path], notices: list[str]) -> Sequence[int | None]:
-    table, *lists = (folder / name for name in _LABEL_FILES)
-    if table.is_file():
-        found = {row.get("file"): class_number(row.get("label")) for _, row in read_table(table)}
-        labels = [found.get(file.relative_to(folder).as_posix()) for file in files]
-        if None not in labels:
-            return labels
-        notices.append(f"Ignored {table}: its columns `file` and `label` give {files[labels.index(None)]} no number.")
-    elif listed := next(filter(Path.is_file, lists), None):
+    present = {each.name.lower(): each for each in sorted(folder.glob("[lL]*")) if each.is_file()}
+    listed = next((present[name] for name in _LABEL_FILES if name in present), None)
+    if listed and (listed.suffix.lower() in (".csv", ".tsv") or _names_images(listed)):
+        return read_by_name(listed, files, notices) or [None] * len(files)
+    if listed:
         if (numbers := read_labels(listed)).shape != (len(files),):
             raise Error(f"{listed} has {numbers.size} labels for {len(files)} images. Give one for each.")
         return list(numbers)
-    elif all(len(file.relative_to(folder).parts) > 1 for file in files):
+    if all(len(file.relative_to(folder).parts) > 1 for file in files):
         classes = [file.relative_to(folder).parts[0] for file in files]
         if None not in (labels := [class_number(name) for name in classes]):
             return labels

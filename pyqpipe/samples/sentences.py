@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from pathlib import Path
@@ -10,21 +10,20 @@ from typing import Any
 
 import numpy as np
 
-from pyqpipe.samples.raw import Prepared, RawSamples, check_count, class_number, read_table, read_text, spread
+from pyqpipe.samples.raw import Prepared, RawSamples, check_count, spread
+from pyqpipe.samples.sentence_files import read_sentences
 from pyqpipe.session.signature import TensorSpec
 from pyqpipe.support.extras import require
 from pyqpipe.support.files import StrPath
+from pyqpipe.support.text import read_text
 from qpipe_dialect.errors import Error
 
 MAX_TOKENS = 128
 
 # What a tokenizer can give an input, by a pattern for the input's name. The first that matches counts.
 _ROLES = {"types": r"type|segment", "mask": r"mask", "positions": r"position", "ids": r"ids|token|word|^input|^x$|text"}
-_COLUMNS = (
-    *(("sentence1", "sentence2"), ("premise", "hypothesis"), ("question", "sentence"), ("question", "context")),
-    *(("text", "text_pair"), ("sentence",), ("text",)),
-)
-_Row = tuple[str, tuple[str, ...], int | None]
+# What word processors and web pages put in place of plain spaces and punctuation.
+_TYPOGRAPHY = str.maketrans("\xa0\u202f\u2018\u2019\u201c\u201d\u2013\u2014", "  ''\"\"--")
 
 
 @dataclass(frozen=True)
@@ -46,39 +45,71 @@ class Sentences(RawSamples):
         longest = min(filter(None, (fixed, self.max_tokens)), default=MAX_TOKENS)
         in_batches = any(isinstance(rows, int) and rows > 1 for spec in specs for rows in spec.shape[:-1])
         length = fixed or (longest if in_batches else None)
-        rows = spread(_read_rows(Path(self.path), notices), self.limit)
-        tokenizer, padding = _tokenizer(Path(self.tokenizer), longest)
+        tokenizer = _tokenizer(Path(self.tokenizer), longest, pairs=False)
+        rows = spread(read_sentences(Path(self.path), notices), self.limit)
+        if any(len(texts) == 2 for _, texts, _ in rows):
+            tokenizer = _tokenizer(Path(self.tokenizer), longest, pairs=True)
         if length and "mask" not in roles.values():
             notices.append(
                 f"The model has no input for a mask, so it sees the padding of sentences to {length} tokens."
             )
-        return Prepared(rows, partial(_sample, tokenizer, padding, length, longest, roles, notices), notices)
+        return Prepared(rows, partial(_sample, tokenizer, length, longest, roles, notices), notices)
+
+
+@dataclass(frozen=True)
+class _Tokenizer:
+    """It cuts and does not pad. The other fields are what its file says about padding."""
+
+    library: Any
+    pad_id: int
+    pad_type: int
+    pads_left: bool
+
+    def encode(self, texts: tuple[str, ...]) -> Any:
+        try:
+            # Version 1 of the library takes a pair as one argument.
+            is_compiled = type(self.library).__name__ == "CompiledTokenizer"
+            return self.library.encode(texts) if len(texts) == 2 and is_compiled else self.library.encode(*texts)
+        except Exception as error:  # It raises nothing more specific.
+            raise Error(
+                f"The tokenizer fails on {texts[0][:40]!r}: {error}. Check that it is the model's own."
+            ) from None
+
+
+def _note_typography(tokenizer: _Tokenizer, texts: tuple[str, ...], ids: list[int], notices: list[str]) -> None:
+    """They may be meant, so they stay."""
+    notice, plain = (
+        "No-break spaces, curly quotes and dashes give other tokens than plain ones",
+        tuple(text.translate(_TYPOGRAPHY) for text in texts),
+    )
+    if plain != texts and not any(each.startswith(notice) for each in notices) and tokenizer.encode(plain).ids != ids:
+        notices.append(f"{notice}, as in {texts[0][:40]!r}. They are read as they are.")
 
 
 def _sample(
-    tokenizer: Any,
-    padding: int,
+    tokenizer: _Tokenizer,
     length: int | None,
     longest: int,
     roles: dict[TensorSpec, str],
     notices: list[str],
     texts: tuple[str, ...],
 ) -> dict[str, np.ndarray]:
-    try:
-        # Version 1 of the library takes a pair as one argument.
-        is_compiled = type(tokenizer).__name__ == "CompiledTokenizer"
-        encoding = tokenizer.encode(texts) if len(texts) == 2 and is_compiled else tokenizer.encode(*texts)
-    except Exception as error:  # It raises nothing more specific.
-        raise Error(f"The tokenizer fails on {texts[0][:40]!r}: {error}. Check that it is the model's own.") from None
-    ids = encoding.ids[:longest] or [padding]
+    encoding = tokenizer.encode(texts)
+    _note_typography(tokenizer, texts, encoding.ids, notices)
+    ids = encoding.ids[:longest] or [tokenizer.pad_id]
     if len(ids) == longest and (notice := f"Sentences were cut to {longest} tokens.") not in notices:
         notices.append(notice)
-    spare = [0] * ((length or len(ids)) - len(ids))
+    spare = (length or len(ids)) - len(ids)
+    before, after = (spare, 0) if tokenizer.pads_left else (0, spare)
+
+    def padded(values: Iterable[int], filler: int) -> list[int]:
+        return [*[filler] * before, *values, *[filler] * after]
+
     rows = {
-        "ids": ids + [padding] * len(spare),
-        "mask": [1] * len(ids) + spare,
-        "types": (encoding.type_ids[:longest] or [0]) + spare,
-        "positions": range(len(ids) + len(spare)),
+        "ids": padded(ids, tokenizer.pad_id),
+        "mask": padded([1] * len(ids), 0),
+        "types": padded(encoding.type_ids[:longest] or [0], tokenizer.pad_type),
+        "positions": [*[0] * before, *range(len(ids) + after)],  # the first token is at 0, wherever it lies
     }
     return {
         spec.name: np.array(rows[role], bool if role == "mask" else np.int64, ndmin=len(spec.shape))
@@ -103,8 +134,7 @@ def _roles(specs: Sequence[TensorSpec]) -> dict[TensorSpec, str]:
     return roles
 
 
-def _tokenizer(path: Path, longest: int) -> tuple[Any, int]:
-    """A tokenizer that cuts and does not pad, and its token for padding."""
+def _tokenizer(path: Path, longest: int, pairs: bool) -> _Tokenizer:
     library = require("tokenizers", "text", "Reading sentences")
     file = path / "tokenizer.json" if path.is_dir() else path
     if not file.is_file():
@@ -116,46 +146,15 @@ def _tokenizer(path: Path, longest: int) -> tuple[Any, int]:
     try:
         settings = json.loads(text)
         special = {token["content"].lower(): token["id"] for token in settings.get("added_tokens") or ()}
-        padding = (settings.get("padding") or {}).get("pad_id", special.get("[pad]", special.get("<pad>", 0)))
-        cut = {"direction": "Right", "max_length": longest, "strategy": "LongestFirst", "stride": 0}
+        padding, cut = settings.get("padding") or {}, settings.get("truncation") or {}
+        strategy = cut.get("strategy", "LongestFirst") if pairs else "LongestFirst"  # it may name the second
+        cut = {"direction": cut.get("direction", "Right"), "max_length": longest, "strategy": strategy, "stride": 0}
         tokenizer = library.Tokenizer.from_str(json.dumps(settings | {"padding": None, "truncation": cut}))
-        return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer, int(padding)
+        return _Tokenizer(
+            tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer,
+            int(padding.get("pad_id", special.get("[pad]", special.get("<pad>", 0)))),
+            int(padding.get("pad_type_id", 0)),
+            padding.get("direction", "Right").lower() == "left",
+        )
     except Exception as error:  # It raises nothing more specific.
         raise Error(f"{file} is not a tokenizer ({str(error)[:100]}). Give the model's tokenizer.json.") from None
-
-
-def _json_rows(path: Path) -> list[tuple[int, dict[str, Any]]]:
-    rows = []
-    for number, line in _lines(path):
-        try:
-            rows.append((number, {key.lower(): value for key, value in json.loads(line).items()}))
-        except (ValueError, AttributeError, RecursionError):
-            raise Error(f'{path}, line {number}, is no JSON object. Write each line as {{"text": "..."}}.') from None
-    return rows
-
-
-def _lines(path: Path) -> list[tuple[int, str]]:
-    lines = re.split(r"\r\n|\n|\r", read_text(path))
-    return [(number, line.strip()) for number, line in enumerate(lines, 1) if line.strip()]
-
-
-def _read_rows(path: Path, notices: list[str]) -> list[_Row]:
-    suffix = path.suffix.lower()
-    if suffix not in (".csv", ".tsv", ".jsonl"):
-        return [(f"{path}, line {number}", (line,), None) for number, line in _lines(path)]
-    table = _json_rows(path) if suffix == ".jsonl" else read_table(path)
-    first = table[0][1] if table else {"text": ""}
-    columns = next((names for names in _COLUMNS if all(name in first for name in names)), None)
-    if columns is None:
-        found = ", ".join(repr(name[:30]) for name in list(first)[:5])
-        raise Error(f"{path} has no column `sentence` or `text`, only {found}. Name one so in its first line.")
-    labels = [class_number(row.get("label")) for _, row in table]
-    if None in labels:
-        notices += [f"Ignored the labels in {path}: they must be class numbers."] if "label" in first else []
-        labels = [None] * len(table)
-    rows: list[_Row] = []
-    for (number, row), label in zip(table, labels, strict=True):
-        if not all(isinstance(row.get(name), str) for name in columns):
-            raise Error(f"{path}, line {number}, has no text for {' and '.join(columns)}. Mend or remove that line.")
-        rows.append((f"{path}, line {number}", tuple(row[name] for name in columns), label))
-    return rows

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from pyqpipe.samples.array_files import SUFFIXES, StoredArray, open_arrays
+from pyqpipe.samples.label_files import read_in_order
 from pyqpipe.session.inputs import as_array, check_names
 from pyqpipe.session.signature import TensorSpec
 from qpipe_dialect.errors import Error
@@ -18,7 +19,10 @@ from qpipe_dialect.errors import Error
 Array = np.ndarray | StoredArray
 
 LABEL_NAMES = ("labels", "label", "y")
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".pfm"),
+)
 TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".jsonl")
 
 
@@ -36,7 +40,9 @@ def is_raw(path: Path) -> bool:
     if path.suffix.lower() in SUFFIXES:
         return False
     if path.is_dir():
-        return not any(each.suffix.lower() in SUFFIXES and each.stem not in LABEL_NAMES for each in path.glob("*"))
+        return not any(
+            each.suffix.lower() in SUFFIXES and each.stem.lower() not in LABEL_NAMES for each in path.glob("*")
+        )
     try:
         with path.open("rb") as file:
             start = file.read(10)
@@ -66,7 +72,8 @@ def list_folder(folder: Path, specs: Sequence[TensorSpec]) -> tuple[list[tuple[s
     names = [spec.name for spec in specs]
     for entry in entries:
         suffix = entry.suffix.lower()
-        if entry.stem in LABEL_NAMES and entry.stem not in names and suffix in (*SUFFIXES, ".txt") and not labels:
+        is_labels = entry.stem.lower() in LABEL_NAMES and entry.stem not in names
+        if is_labels and suffix in (*SUFFIXES, ".txt") and not labels:
             labels = entry
         elif suffix in SUFFIXES and not entry.name.startswith(".") and not entry.is_dir():
             files.append(entry)
@@ -115,7 +122,7 @@ def read_labels(source: Any) -> np.ndarray:
     if isinstance(source, str | os.PathLike):
         path = Path(source)
         where = f"The labels in {path}"
-        source = open_arrays(path) if path.suffix.lower() in SUFFIXES else _read_lines(path)
+        source = open_arrays(path) if path.suffix.lower() in SUFFIXES else read_in_order(path)
         if isinstance(source, dict):
             name = next((name for name in source if name in LABEL_NAMES or len(source) == 1), None)
             if name is None:
@@ -129,20 +136,6 @@ def read_labels(source: Any) -> np.ndarray:
 
 def _rank(value: Any) -> int:
     return getattr(value, "ndim", 0)
-
-
-def _read_lines(path: Path) -> list[int]:
-    try:
-        lines = path.read_text(encoding="utf-8-sig", errors="replace").splitlines()
-    except OSError as error:
-        raise Error(f"Cannot read {path}: {error.strerror}. Check the path of the labels.") from error
-    labels = []
-    for number, line in enumerate(lines, 1):
-        try:
-            labels += [int(line)] if line.strip() else []
-        except ValueError:
-            raise Error(f"{path}, line {number}: {line[:40]!r} is no integer. Put one class number a line.") from None
-    return labels
 
 
 def _whole_numbers(value: Any) -> np.ndarray | None:

@@ -10,4 +10,4 @@ def require(module: str, extra: str, purpose: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError:
-        raise Error(f"{purpose} needs the extra `{extra}`. Install it: pip install 'pyqpipe[{extra}]'") from None
+        raise Error(f"{purpose} needs the extra `{extra}`. In pyqpipe's folder: pip install '.[{extra}]'") from None

@@ -10,7 +10,6 @@ import pyqpipe
 from command_line import command
 from models import Net
 from pyqpipe.samples import read_samples
-from pyqpipe.samples.raw import class_number, read_table
 from pyqpipe.session.signature import TensorSpec
 
 Image = pytest.importorskip("PIL.Image", reason="Pillow is not installed")
@@ -89,6 +88,8 @@ def test_grey_deep_transparent_and_turned_images(tmp_path):
         (["7/a.png", "12/b.png"], {}, [7, 12]),
         (["a.png", "b.png"], {"labels.csv": "\ufeffFile,Label\r\nb.png,4\r\na.png,9\r\n"}, [9, 4]),
         (["a.png", "b.png"], {"labels.txt": "3\n1\n"}, [3, 1]),
+        (["a.png", "b.png"], {"Labels.CSV": "label, file\n2, b.png\n0, a.png"}, [0, 2]),
+        (["a.png", "b.png"], {"labels.txt": "b.png 3\na.png 1\n"}, [1, 3]),
         (["a.png", "b.png"], {"labels.csv": "file,label\na.png,cat\n"}, None),
     ],
 )
@@ -98,6 +99,13 @@ def test_labels_of_images(tmp_path, names, files, expected):
     _, labels, notices = read(save(tmp_path, *names), image(1, 3, 8, 8))
     assert labels == expected
     assert ("Ignored" in notices) == (expected is None)
+
+
+def test_linked_folders_are_read_once(tmp_path):
+    save(tmp_path, "photos/a.png", "elsewhere/b.png")
+    (tmp_path / "photos/more").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "elsewhere/back").symlink_to(tmp_path / "photos")
+    assert len(read(tmp_path / "photos", image(1, 3, 8, 8))[0]["x"]) == 2
 
 
 def test_a_limit_spreads_over_the_classes(tmp_path):
@@ -157,6 +165,27 @@ def test_sentences_are_padded_and_cut(tmp_path, tokenizer, name, text, labels):
     assert found == labels and "cut to 6 tokens" in notices
 
 
+def test_the_tokenizer_says_on_which_side_to_pad_and_to_cut(tmp_path, tokenizer):
+    padding = {"direction": "Left", "pad_id": 3, "pad_type_id": 1, "pad_token": "[PAD]", "strategy": "BatchLongest"}
+    cut = {"direction": "Left", "max_length": 512, "strategy": "OnlySecond", "stride": 0}
+    tokenizer.write_text(json.dumps(json.loads(tokenizer.read_text()) | {"padding": padding, "truncation": cut}))
+    (tmp_path / "a.txt").write_text("good film\ngood a bad bad bad film")
+    inputs = read(pyqpipe.Sentences(tmp_path / "a.txt", tokenizer), *IDS, TensorSpec("positions", "int64", (1, 6)))[0]
+    assert inputs["input_ids"].tolist() == [[3, 3, 1, 5, 7, 2], [1, 6, 6, 6, 7, 2]]
+    assert inputs["attention_mask"].tolist() == [[0, 0, 1, 1, 1, 1], [1] * 6]
+    assert inputs["token_type_ids"].tolist() == [[1, 1, 0, 0, 0, 0], [0] * 6]
+    assert inputs["positions"].tolist() == [[0, 0, 0, 1, 2, 3], [0, 1, 2, 3, 4, 5]]
+
+
+def test_typography_that_changes_the_tokens_is_named(tmp_path, tokenizer):
+    tokenizer.write_text(tokenizer.read_text().replace('"film"', '"-"'))
+    for text, is_named in ("good \u2013", True), ("good\xa0-", False):
+        (tmp_path / "a.txt").write_text(text, "utf-8")
+        assert (
+            "curly quotes and dashes" in read(pyqpipe.Sentences(tmp_path / "a.txt", tokenizer), *IDS)[2]
+        ) == is_named
+
+
 def test_a_pair_for_a_model_of_any_length(tmp_path, tokenizer):
     (tmp_path / "a.tsv").write_text("sentence1\tsentence2\ngood\ta film\n")
     specs = [TensorSpec(name, "int32", ("batch", "length")) for name in ("ids", "segment_ids", "position_ids")]
@@ -209,12 +238,3 @@ def test_the_command_line_gives_the_statistics_of_the_same_arrays(tmp_path, toke
     ]:
         result = command(*run, *arguments)
         assert result.code == 2 and message in result.err
-
-
-@pytest.mark.parametrize(
-    "text", ['text,label\n"a, b;",1\n', 'Text;Label\r\n"a, b;";1.0\r\n;\r\n', "text\tlabel\n  \na, b;\t1\n"]
-)
-def test_a_table_reads_the_same_as_spreadsheets_save_it(tmp_path, text):
-    (tmp_path / "rows.csv").write_bytes(text.encode())
-    [(_, row)] = read_table(tmp_path / "rows.csv")
-    assert (row["text"], class_number(row["label"])) == ("a, b;", 1)

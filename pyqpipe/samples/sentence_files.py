@@ -1,0 +1,74 @@
+"""The sentences in a file, and their labels."""
+
+import unicodedata
+from pathlib import Path
+
+from pyqpipe.samples.label_files import first_column
+from pyqpipe.samples.rows import (
+    SURPLUS,
+    Row,
+    class_number,
+    column_name,
+    lines_of,
+    read_records,
+    read_table,
+    read_unfenced,
+    trimmed,
+    without_total,
+)
+from qpipe_dialect.errors import Error
+
+_COLUMNS = (
+    *(("sentence1", "sentence2"), ("premise", "hypothesis"), ("question", "sentence"), ("question", "context")),
+    *(("text", "textpair"), ("sentence",), ("text",)),
+)
+_KNOWN = (*dict.fromkeys(name for names in _COLUMNS for name in names), "label")
+
+Sentence = tuple[str, tuple[str, ...], int | None]  # where it is, its one or two texts, and its label
+
+
+def _plain(text: str) -> str:
+    """macOS stores an accent as a character of its own, which is the same text to all but a tokenizer."""
+    return unicodedata.normalize("NFC", trimmed(text))
+
+
+def read_sentences(path: Path, notices: list[str]) -> list[Sentence]:
+    suffix = path.suffix.lower()
+    if suffix in (".jsonl", ".ndjson", ".json"):
+        return _from_rows(path, read_records(path), notices)
+    if suffix not in (".csv", ".tsv"):
+        lines = lines_of(read_unfenced(path))
+        first = [column_name(cell) for _, line in lines[:1] for cell in line.split("\t")]
+        if len(first) < 2 or not any(set(names) <= set(first) for names in _COLUMNS):  # or it is a spreadsheet's .txt
+            return [(f"{path}, line {number}", (_plain(line),), None) for number, line in lines]
+    return _from_rows(path, read_table(path, _KNOWN, notices), notices)
+
+
+def _from_rows(path: Path, rows: list[Row], notices: list[str]) -> list[Sentence]:
+    present = list(dict.fromkeys(name for _, row in rows for name in row if name != SURPLUS)) if rows else ["text"]
+    columns = next((names for names in _COLUMNS if all(name in present for name in names)), None)
+    if columns is None:
+        found = ", ".join(repr(name[:30]) for name in present[:5])
+        raise Error(f"{path} has no column `sentence` or `text`, only {found}. Name one so in its first line.")
+    label = first_column(rows, ("label", "labels")) or "label"
+    sentences: list[Sentence] = []
+    unlabelled = None
+    for number, row in without_total(path, rows, label, notices):
+        value, where = class_number(row.get(label)), f"{path}, line {number}"
+        if not all(isinstance(row.get(name), str) for name in columns):
+            raise Error(f"{where}, has no text under `{'` and `'.join(columns)}`. Mend or remove that line.")
+        if row.get(SURPLUS) is True and (value is None or present[-1] != label):
+            raise Error(f"{where}, has more cells than the header. Put quotes around a text that holds the separator.")
+        if value is None and row.get(label) and not any(row[name] for name in columns):  # a row of units, say
+            notices.append(f"Skipped {where}, which has neither a text nor a class number.")
+            continue
+        if value is None and not unlabelled:
+            unlabelled = f"line {number} has {str(row.get(label, ''))[:40]!r}"
+        sentences.append((where, tuple(_plain(row[name]) for name in columns), value))
+    if empty := [where for where, texts, _ in sentences if not any(texts)]:
+        notices.append(f"{len(empty)} sample(s) have an empty text, such as {empty[0]}.")
+    if not unlabelled:
+        return sentences
+    if label in present:
+        notices.append(f"Ignored the labels in {path}: they must be class numbers, and {unlabelled}.")
+    return [(where, texts, None) for where, texts, _ in sentences]
