@@ -8,6 +8,7 @@ import numpy as np
 
 from pyqpipe.analysis.regions import RegionReport, region_report
 from pyqpipe.loading import Source, load
+from pyqpipe.support.tables import aligned
 from qpipe_dialect.attributes import read
 from qpipe_dialect.context import ir_context
 from qpipe_passes.graph import SKIP, kind, node_name
@@ -55,8 +56,7 @@ class Inspection:
     def __str__(self) -> str:
         heads = ("Weight", "Shape", "Encoding", "Bytes", "Zeros", "Distinct", "Error", "Read by")
         rows = [heads, *(weight.cells() for weight in self.weights)]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map("{:{}{}}".format, row, "<<<>>><<", widths)).rstrip() for row in rows]
+        lines = aligned(rows, right=(3, 4, 5))
         lines.append(f"{len(self.weights)} weights in {sum(weight.bytes for weight in self.weights):,} bytes")
         lines += [f"Not compressed: {weight.name}, because {weight.skip}" for weight in self.weights if weight.skip]
         return "\n".join([*lines, str(self.regions)] if self.regions.regions else lines)

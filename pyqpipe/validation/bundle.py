@@ -30,7 +30,7 @@ _CODE = {
     ),
     "pyqpipe.session.drivers": "__init__ base cpu cuda vulkan",
     "pyqpipe.simulation": "__init__ metrics",
-    "pyqpipe.support": "__init__ files tables",
+    "pyqpipe.support": "__init__ files",
     "pyqpipe.validation": "__init__ check_bundle",
 }
 _MAIN = "import sys\n\nfrom pyqpipe.validation.check_bundle import main\n\nsys.exit(main())\n"

@@ -21,7 +21,6 @@ import numpy as np
 from pyqpipe.session import Session, WrongDevice
 from pyqpipe.session.compiled import Compiled
 from pyqpipe.simulation.metrics import Closeness
-from pyqpipe.support.tables import aligned
 from qpipe_dialect.errors import Error
 
 FORMAT = 1
@@ -96,6 +95,9 @@ def main() -> int:
     except Error as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2
-    print("\n".join(aligned([["bundle", "target", "SHA-256", "result", "narrowest margin, or reason"], *rows])))
+    # Not by `aligned`, since the other machine has no rich.
+    table = [["bundle", "target", "SHA-256", "result", "narrowest margin, or reason"], *rows]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    print("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table))
     results = {row[3] for row in rows}
     return 0 if _PASSED in results and _FAILED not in results and not (wanted and _NOT_RUN in results) else 1
