@@ -24,7 +24,7 @@ from pyqpipe.support.progress import waiting
 from qpipe_dialect.attributes import read
 from qpipe_dialect.context import ir_context
 from qpipe_dialect.errors import Error
-from qpipe_dialect.store import WeightStore
+from qpipe_dialect.store import WeightStore, digest
 from qpipe_passes.numerics.channels import Channels
 from qpipe_passes.numerics.statistics import Statistics
 from qpipe_passes.plan.collect import Collector
@@ -66,7 +66,7 @@ class Calibration:
                 store.add(f"{number}.channels.{field.name}", np.array(getattr(statistics.channels, field.name)))
         about = {"statistics": FORMAT, "source": self.source, "samples": self.samples, "tensors": list(self.tensors)}
         with writing(path) as (temporary,):
-            store.save(temporary, json.dumps(about))
+            store.save(temporary, json.dumps(about | {"digest": _digest(about, store)}))
 
     @staticmethod
     def load(path: StrPath) -> "Calibration":
@@ -79,6 +79,8 @@ class Calibration:
                 raise Error(
                     f"{path} has format {about['statistics']}, and this pyqpipe reads format {FORMAT}. Upgrade pyqpipe."
                 )
+            if "digest" in about and about.pop("digest") != _digest(about, store):  # the first release wrote none
+                raise Error(f"{path} is damaged: its checksum is wrong. Copy it again, or calibrate again.")
             for number, name in enumerate(about["tensors"]):
                 low, high = store[f"{number}.range"].tolist()
                 tensors[name] = Statistics(low, high)
@@ -94,9 +96,14 @@ class Calibration:
         return f"<Calibration of {len(self.tensors)} tensors on {self.samples} samples>"
 
 
-def _statistics_of(digest: str, source: Calibration | StrPath) -> Calibration:
+def _digest(about: dict[str, Any], store: WeightStore) -> str:
+    names = json.dumps([about, sorted(store)]).encode()
+    return digest([np.frombuffer(names, np.uint8), *(store[key] for key in sorted(store))])
+
+
+def _statistics_of(model_digest: str, source: Calibration | StrPath) -> Calibration:
     calibration = source if isinstance(source, Calibration) else Calibration.load(source)
-    if calibration.source != digest:
+    if calibration.source != model_digest:
         where = "These statistics are" if source is calibration else f"The statistics in {source} are"
         raise Error(f"{where} of another model. Calibrate this one.")
     return calibration

@@ -10,6 +10,7 @@ from torch_mlir.dialects import func
 from pyqpipe.loading.onnx_input.opset import OPSET
 from pyqpipe.model import Model, header, mlir_files
 from pyqpipe.session.signature import Signature, TensorSpec
+from pyqpipe.support.text import read_text
 from qpipe_dialect import ops
 from qpipe_dialect.attributes import read, to_attribute, write
 from qpipe_dialect.context import first_diagnostic, ir_context
@@ -24,7 +25,7 @@ _VALUE = "value"
 
 
 def is_hand_written(path: Path) -> bool:
-    return path.suffix.lower() == ".mlir" and header.FORMAT not in mlir_files.read_text(path)
+    return path.suffix.lower() == ".mlir" and header.FORMAT not in read_text(path)
 
 
 def _stored(op: ops.Weight) -> np.ndarray:
@@ -71,7 +72,7 @@ def _model(function: ir.OpView, path: Path) -> Model:
 @ir_context()
 def read_functions(path: Path) -> dict[str, Model]:
     """Each function as a model of its own, by name."""
-    text = mlir_files.read_text(path)
+    text = read_text(path)
     mlir_files.check_nesting(text, path)
     try:
         module = ir.Module.parse(text)

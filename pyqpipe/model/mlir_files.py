@@ -2,15 +2,19 @@
 
 import itertools
 import math
+import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from torch_mlir import ir
 
 from pyqpipe.model import header
-from pyqpipe.support.files import StrPath, check_output, writing
+from pyqpipe.support.files import StrPath, check_output, flush, pending, put_in_place, remove_pending, writing
+from pyqpipe.support.text import read_text
 from qpipe_dialect import ops
 from qpipe_dialect.attributes import read, write
 from qpipe_dialect.context import first_diagnostic
@@ -38,14 +42,44 @@ def check_outputs(path: Path, protect: Iterable[StrPath]) -> None:
     weights = weights_path(path)
     for each in (path, weights):
         check_output(each, protect)
-    try:
-        foreign = weights.exists() and not WeightStore.open(weights)[1]
-    except Error:
-        foreign = False  # it holds nothing that could be read
-    if foreign:
+    if weights.exists() and not _is_ours(weights):
         raise Error(
             f"Cannot write {path}: its weights would replace {weights}, which is not pyqpipe's. Give another name."
         )
+
+
+def _is_ours(weights: Path) -> bool:
+    try:
+        return WeightStore.open(weights)[1].startswith("weights ")
+    except Error:  # It may be a download that is still to be resumed. Ours has its label first.
+        with suppress(OSError), weights.open("rb") as file:
+            head = file.read(64)
+            return not head or b'{"qpipe":"weights ' in head
+        return False
+
+
+def _pending(path: Path, label: str) -> Path:
+    return pending(weights_path(path), label.split()[-1])
+
+
+def _install(path: Path, label: str, text: Path, weights: Path) -> None:
+    """The text's rename decides. Until then the old pair is untouched, and after it `load` finds the new weights."""
+    if not path.exists():
+        put_in_place(weights, weights_path(path))
+        put_in_place(text, path)
+    else:
+        waiting = _pending(path, label)
+        was_there = waiting.exists()  # and so the old text may need it
+        try:
+            flush(weights)
+            put_in_place(weights, waiting)
+            put_in_place(text, path)
+        finally:
+            if not text.exists():
+                put_in_place(waiting, weights_path(path))
+            elif not was_there:
+                waiting.unlink(missing_ok=True)
+    remove_pending(weights_path(path))
 
 
 def _label(store: WeightStore) -> str:
@@ -58,8 +92,8 @@ def save(program: Program, path: Path, protect: Iterable[StrPath]) -> None:
     label = _label(program.store)
     write(program.module, header.FORMAT, FORMAT)
     write(program.module, header.WEIGHTS, label)
-    with writing(path, weights_path(path)) as (text, weights):
-        text.write_text(to_text(program), "utf-8")
+    with writing(path, weights_path(path), install=partial(_install, path, label)) as (text, weights):
+        text.write_text(to_text(program), "utf-8", newline="\n")
         program.store.save(weights, label)
 
 
@@ -84,13 +118,32 @@ def check_nesting(text: str, path: Path) -> None:
         raise Error(f"{path} nests more than {_MAX_BRACKETS} brackets, which is the limit. Save the model again.")
 
 
-def read_text(path: Path) -> str:
+def _open_weights(path: Path, wanted: object) -> tuple[WeightStore, list[str]]:
+    """The weights whose label is `wanted`, and notices."""
+    weights, notices = weights_path(path), []
+    if re.fullmatch(r"weights \d+ [0-9a-f]{64}", str(wanted)) and os.path.exists(
+        waiting := _pending(path, str(wanted))
+    ):
+        with suppress(Error):
+            if WeightStore.open(weights)[1] == wanted:
+                waiting = weights
+        if waiting != weights:
+            notices.append(
+                f"the save of {path} was cut short, and its weights are in {waiting}. Rename that to {weights.name}"
+            )
+            weights = waiting
+    store, label = WeightStore.open(weights)
+    if not label:
+        raise Error(f"{weights} was not written by pyqpipe, so it is not the weights of {path}. Put those beside it.")
+    if label != wanted:
+        raise Error(f"{weights} holds the weights of another model than {path}. Keep the two files together.")
     try:
-        return path.read_text("utf-8-sig")
-    except OSError as error:
-        raise Error(f"Cannot read {path}: {error.strerror}. Give the path of a model.") from None
-    except UnicodeError:
-        raise Error(f"{path} is not UTF-8 text. Give a .mlir file that pyqpipe wrote.") from None
+        whole = label == _label(store)
+    except Exception:  # NumPy and safetensors refuse a damaged type or shape in several ways.
+        whole = False
+    if not whole:
+        raise Error(f"{weights} is damaged: its checksum is wrong. Copy it again, or save the model again.")
+    return store, notices
 
 
 def load(path: Path) -> Program:
@@ -107,19 +160,10 @@ def load(path: Path) -> Program:
         raise Error(
             f"{path} is damaged or truncated: {first_diagnostic(error)}. Mend it, or save the model again."
         ) from None
-    store, label = WeightStore.open(weights_path(path))
-    if label != read(module, header.WEIGHTS):
-        raise Error(
-            f"{weights_path(path)} holds the weights of another model than {path}. Keep the two files together."
-        )
-    try:
-        whole = label == _label(store)
-    except Exception:  # NumPy and safetensors refuse a damaged type or shape in several ways.
-        whole = False
-    if not whole:
-        raise Error(f"{weights_path(path)} is damaged: its checksum is wrong. Copy it again, or save the model again.")
+    store, notices = _open_weights(path, read(module, header.WEIGHTS))
     write(module, header.WEIGHTS, None)
     program = Program(module, store)
+    program.notices += notices
     try:
         signature = header.signature_of(program)
     except (KeyError, TypeError, ValueError):

@@ -1,12 +1,14 @@
 """Output files that are written whole or not at all, and never over an input."""
 
 import os
+import re
 import secrets
 import shutil
+import sys
 import tempfile
 import weakref
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from qpipe_dialect.errors import Error
@@ -48,8 +50,14 @@ def check_output(path: StrPath, protect: Iterable[StrPath] = ()) -> None:
 
 
 @contextmanager
-def writing(*paths: StrPath, protect: Iterable[StrPath] = ()) -> Iterator[list[Path]]:
-    """Yield an empty temporary file beside each of `paths`, and move them all into place if the block succeeds."""
+def writing(
+    *paths: StrPath, protect: Iterable[StrPath] = (), install: Callable[..., None] | None = None
+) -> Iterator[list[Path]]:
+    """Yield an empty temporary file beside each of `paths`, and move them into place if the block succeeds.
+
+    No system renames two files at once. Files that belong together give `install`, which gets the temporary files,
+    and moves them in steps after each of which the old or the new set opens whole.
+    """
     protect = list(protect)
     for path in paths:
         check_output(path, protect)
@@ -66,7 +74,12 @@ def writing(*paths: StrPath, protect: Iterable[StrPath] = ()) -> Iterator[list[P
             # Some writers replace the file with a private one of their own.
             if temporary.stat().st_mode != mode:
                 temporary.chmod(mode)
-        _move_all(temporaries, targets)
+        if install:
+            with _alone_in(targets[0].parent):
+                install(*temporaries)
+        else:
+            for temporary, target in zip(temporaries, targets, strict=True):
+                put_in_place(temporary, target)
     except OSError as error:
         names = {str(temporary): str(path) for temporary, path in zip(temporaries, paths, strict=True)}
         named = [str(name) for name in (error.filename, error.filename2) if name is not None]
@@ -92,23 +105,43 @@ def _beside(target: Path) -> Path:
     return target.with_name(f".partial-{secrets.token_hex(6)}{target.suffix}")
 
 
-def _move_all(sources: list[Path], targets: list[Path]) -> None:
-    """Rename each source to its target. If that is cut short, put the earlier files back."""
-    if len(targets) == 1:
-        os.replace(sources[0], targets[0])
-        return
-    backups = {target: _beside(target) for target in targets if target.exists()}
-    try:
-        for source, target in zip(sources, targets, strict=True):
-            if target in backups:
-                os.replace(target, backups[target])
-            os.replace(source, target)
-    except BaseException:
-        for target in targets:
-            if target not in backups:
-                target.unlink(missing_ok=True)
-            elif backups[target].exists():
-                os.replace(backups[target], target)
-        raise
-    for backup in backups.values():
-        backup.unlink()
+def flush(path: Path) -> None:
+    """For what is to replace a user's file: a full disk may show only now, and the power may fail after the rename."""
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
+
+
+def put_in_place(source: Path, target: Path) -> None:
+    target = _destination(target)
+    if target.exists():
+        flush(source)
+    os.replace(source, target)
+
+
+def pending(path: Path, key: str) -> Path:
+    """Where the next content of `path` waits while the file that refers to it is replaced. `key` is hexadecimal."""
+    path = _destination(path)
+    return path.with_name(f"{path.name}.pending-{key[:16]}")
+
+
+def remove_pending(path: Path) -> None:
+    """Once a save is complete, nothing needs what it, or an earlier one that was killed, has left."""
+    path = _destination(path)
+    with suppress(OSError):
+        for each in path.parent.iterdir():
+            if re.fullmatch(rf"{re.escape(path.name)}\.pending-[0-9a-f]{{16}}", each.name):
+                each.unlink()
+
+
+@contextmanager
+def _alone_in(folder: Path) -> Iterator[None]:
+    """Two saves to one name must not mix their steps. Windows, and some network drives, cannot lock a folder."""
+    with ExitStack() as stack:
+        if sys.platform != "win32":
+            import fcntl
+
+            with suppress(OSError):
+                stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+                stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a child that was forked meanwhile shares it
+        yield

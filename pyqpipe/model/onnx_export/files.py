@@ -1,5 +1,8 @@
 """Writes an exported model to disk."""
 
+import os
+import secrets
+import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -9,7 +12,8 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from pyqpipe.model.onnx_export.graph import Exporter
 from pyqpipe.model.onnx_export.runtimes import RuntimeExporter
 from pyqpipe.model.onnx_export.unsigned import make_unsigned, saturating, signed_activations
-from pyqpipe.support.files import StrPath, writing
+from pyqpipe.support.files import StrPath, flush, pending, put_in_place, remove_pending, writing
+from qpipe_dialect.errors import Error
 from qpipe_passes.program import Program
 
 _ONE_FILE = 2**31 - 2**26  # protobuf holds 2 GB, and the graph needs some of it
@@ -24,17 +28,50 @@ def write_model(model: onnx_ir.Model, path: Path, protect: Iterable[StrPath] = (
         with writing(path, protect=protect) as (graph,):
             onnx_ir.save(model, graph, "protobuf")
         return
-    data_path = path.with_name(f"{path.name}.data")
-    with writing(path, data_path, protect=protect) as (graph, data), data.open("wb") as file:
-        for value, tensor in tensors:
-            if tensor.nbytes > _SMALL_TENSOR:
-                offset = file.seek(-file.tell() % _SMALL_TENSOR, 1)
-                file.write(tensor.tobytes())
-                place = data_path.name, offset, tensor.nbytes, tensor.dtype
-                value.const_value = onnx_ir.ExternalTensor(
-                    *place, shape=onnx_ir.Shape(tensor.shape.numpy()), name=str(value.name)
-                )
+    data_path, protect = path.with_name(f"{path.name}.data"), list(protect)
+    _check_data(path, data_path, protect)
+    large = [(value, tensor, 0) for value, tensor in tensors if tensor.nbytes > _SMALL_TENSOR]
+
+    def write_graph(graph: Path, location: Path) -> None:
+        for value, tensor, offset in large:
+            place = location.name, offset, tensor.nbytes, tensor.dtype
+            value.const_value = onnx_ir.ExternalTensor(
+                *place, shape=onnx_ir.Shape(tensor.shape.numpy()), name=str(value.name)
+            )
         graph.write_bytes(onnx_ir.to_proto(model).SerializeToString())
+
+    def install(graph: Path, data: Path) -> None:
+        """Other programs read the pair, so a graph that names a copy of the data stands in while both are replaced."""
+        if path.exists() and data_path.exists():
+            waiting = path.with_name(pending(path, secrets.token_hex(8)).name)
+            with writing(waiting) as (copy,):
+                shutil.copyfile(data, copy)  # ONNX refuses a hard link
+                flush(copy)
+            try:
+                with writing(path) as (interim,):
+                    write_graph(interim, waiting)
+            except Error:
+                waiting.unlink()
+                raise
+        put_in_place(data, data_path)
+        put_in_place(graph, path)
+        remove_pending(path)
+
+    with writing(path, data_path, protect=protect, install=install) as (graph, data), data.open("wb") as file:
+        for number, (value, tensor, _) in enumerate(large):
+            large[number] = value, tensor, file.seek(-file.tell() % _SMALL_TENSOR, 1)
+            file.write(tensor.tobytes())
+        write_graph(graph, data_path)
+
+
+def _check_data(path: Path, data_path: Path, sources: Iterable[StrPath]) -> None:
+    """A model that was renamed still has its data under the old name."""
+    for source in map(Path, sources if data_path.exists() else ()):
+        beside = source.suffix.lower() == ".onnx" and source.is_file() and source.parent.samefile(path.parent)
+        if beside and os.fsencode(data_path.name) in source.read_bytes():
+            raise Error(
+                f"Cannot write {path}: it would overwrite {data_path}, the data of {source}. Give another name."
+            )
 
 
 def save_onnx(

@@ -38,21 +38,6 @@ def test_full_disk_names_the_file(tmp_path):
     assert contents(tmp_path) == {}
 
 
-def test_failed_rename_restores_the_earlier_files(tmp_path, monkeypatch):
-    (tmp_path / "a").write_text("old")
-    replace = os.replace
-
-    def fail_on_last(source, target):
-        if target.name == "c":
-            raise OSError(errno.EIO, "Input/output error", str(source))
-        replace(source, target)
-
-    monkeypatch.setattr(os, "replace", fail_on_last)
-    with pytest.raises(Error, match="c: Input/output"), writing(*(tmp_path / name for name in "abc")):
-        pass
-    assert contents(tmp_path) == {"a": "old"}
-
-
 @pytest.mark.parametrize(
     ("name", "message"),
     [
