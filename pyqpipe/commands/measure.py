@@ -1,6 +1,7 @@
 """The commands that measure a model on samples."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
 
@@ -68,14 +69,18 @@ def recalibrate(
     recorded = channel_ranges(result)
     show_notices([*result.notices, *result.save(output)])
     if ranges:
-        with writing(ranges) as (temporary,):
-            temporary.write_text(json.dumps({"format": 1, "nodes": recorded}, indent=2), "utf-8")
+        save_ranges(recorded, ranges)
     files = [str(path) for path in (output, ranges) if path]
     show(
         as_json,
         {"files": files, "nodes": len(recorded)},
         f"Wrote {' and '.join(files)}: ranges of {len(recorded)} nodes",
     )
+
+
+def save_ranges(nodes: Mapping[str, object], path: Path) -> None:
+    with writing(path) as (temporary,):
+        temporary.write_text(json.dumps({"format": 1, "nodes": nodes}, indent=2), "utf-8")
 
 
 COMMANDS = (calibrate, recalibrate)

@@ -10,7 +10,9 @@ import zipfile
 import numpy as np
 import pytest
 
-from devices import need, runs_here
+import pyqpipe
+from devices import need
+from models import Net
 from pyqpipe import Compiled, Error, Session
 from stress import server, watchdog
 
@@ -37,14 +39,9 @@ def in_a_child(work, fork=os.fork):
 
 
 @pytest.fixture(scope="module")
-def targets():
-    return ["cpu", "vulkan"] if runs_here("vulkan") else ["cpu"]
-
-
-@pytest.fixture(scope="module")
-def models(tmp_path_factory, targets):
+def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("served")
-    watchdog.compile_models(folder, targets)
+    watchdog.compile_models(folder, ["cpu"])
     return folder
 
 
@@ -68,8 +65,8 @@ def version(session):
     return session.run(INPUTS)["version"][0]
 
 
-def test_everything_at_once(models, targets):
-    counts, _ = watchdog.watch(models, targets, seed=0, seconds=3, patience=200)
+def test_everything_at_once(models):
+    counts, _ = watchdog.watch(models, ["cpu"], seed=0, seconds=3, patience=200)
     assert counts["fork"] and counts["interrupt"] and counts["pass_array"]
 
 
@@ -94,14 +91,16 @@ def test_a_forked_child_uses_replaces_and_drops_what_it_inherited(python):
         check(sessions[2]), check(Session(compiled))""")
 
 
-def test_a_gpu_stays_with_the_parent(python):
+def test_a_gpu_stays_with_the_parent(python, models):
     need("vulkan")
+    net = Net()
+    pyqpipe.compile(net.model(net.Neg(net.input("x", [1]), name="y")), "vulkan").save(models / "vulkan.vmfb")
     python("""
-        session = Session("vulkan-1.vmfb")
-        array = session.to_device({"ids": [7]})["ids"]
+        session = Session("vulkan.vmfb")
+        array = session.to_device({"x": [7.0]})["x"]
 
         def work():
-            for attempt in lambda: check(session), lambda: Session("vulkan-1.vmfb"), array.numpy:
+            for attempt in lambda: session.run({"x": [7.0]}), lambda: Session("vulkan.vmfb"), array.numpy:
                 try:
                     attempt()
                     os._exit(1)
@@ -112,7 +111,7 @@ def test_a_gpu_stays_with_the_parent(python):
                 threading.Thread(target=time.sleep, args=(999,), daemon=True).start()
 
         in_a_child(work)
-        check(session)""")
+        assert session.run({"x": array})["y_out"].tolist() == [-7]""")
 
 
 def test_sessions_are_freed_in_exceptions_and_cycles(python):

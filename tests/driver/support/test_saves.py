@@ -21,19 +21,22 @@ from safetensors.numpy import save_file
 
 import pyqpipe
 from models import Net, run_onnx
+from pyqpipe.commands.measure import save_ranges
 from pyqpipe.model import mlir_files
 from pyqpipe.model.onnx_export.files import write_model
 from pyqpipe.samples import Batch
 from pyqpipe.samples.output_arrays import OutputArrays
+from pyqpipe.validation.bundle import Bundle
 
 RELEASE = Path(__file__).parents[2] / "release/0.1.0"
 INPUTS = {"x": np.ones((1, 64), np.float32)}
 _EVENTS = {"open", "os.rename", "os.remove", "os.chmod", "shutil.copyfile", "test.fsync"}
+_INSTALLED = (".py", ".pyc", ".css", "METADATA")  # reading these is no step of a save
 _watchers = []
 
 
 def _audit(event, arguments):
-    if _watchers and event in _EVENTS and not str(arguments[0]).endswith((".py", ".pyc")):
+    if _watchers and event in _EVENTS and not str(arguments[0]).endswith(_INSTALLED):
         watcher = _watchers.pop()  # so that it does not see its own calls
         try:
             watcher()
@@ -87,16 +90,27 @@ def save_statistics(version, path):
     pyqpipe.Calibration(stored.tensors, version + 1, stored.source).save(path)
 
 
-COMPILED = "cpu-x86-64-v2.vmfb", "cpu-arm64-dotprod.vmfb", "cuda-sm_80.vmfb"
-# Reports, ranges and bundles are single files too, and go through the same `writing`.
+@functools.cache
+def analysis():
+    return pyqpipe.analyze(model(0), "w8", data=INPUTS)
+
+
+@functools.cache
+def compiled(version):
+    return pyqpipe.Compiled(RELEASE / ("cpu-x86-64-v2.vmfb", "cpu-arm64-dotprod.vmfb", "cuda-sm_80.vmfb")[version])
+
+
 SAVES = {
     "a.mlir": (lambda version, path: model(version).save(path), open_mlir),
     "a.onnx": (lambda version, path: model(version).save(path), open_onnx),
     "large.onnx": (lambda version, path: write_model(onnx_ir.from_proto(proto(version)), path, limit=0), open_onnx),
-    "a.vmfb": (lambda version, path: pyqpipe.Compiled(RELEASE / COMPILED[version]).save(path), Path.read_bytes),
+    "a.vmfb": (lambda version, path: compiled(version).save(path), Path.read_bytes),
     "a.toml": (lambda version, path: pyqpipe.Recipe(("w4", "w8", "fp16")[version]).save(path), Path.read_bytes),
     "a.stats": (save_statistics, Path.read_bytes),
     "a.npz": (save_outputs, Path.read_bytes),
+    "a.pyz": (lambda version, path: Bundle(path).save([compiled(version)], None, 10), Path.read_bytes),
+    "a.html": (lambda version, path: analysis().save(path, f"version {version}"), Path.read_bytes),
+    "a.json": (lambda version, path: save_ranges({"node": version}, path), Path.read_bytes),
 }
 
 
