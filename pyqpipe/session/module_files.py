@@ -72,6 +72,11 @@ class _Cursor(io.RawIOBase):
         return data
 
 
+class _Archive(zipfile.ZipFile):
+    def __del__(self) -> None:
+        """The file is the caller's to close, and ZipFile's own finalizer fails if Ctrl-C cut its `__init__` short."""
+
+
 _copies: "weakref.WeakValueDictionary[str, Memory]" = weakref.WeakValueDictionary()
 
 
@@ -152,7 +157,7 @@ def _check(file: IO[bytes], path: Path, weights: bool) -> int:
     """
     part = ""
     try:
-        with zipfile.ZipFile(file) as archive:
+        with _Archive(file) as archive:
             program, *others = archive.infolist()
             if (program.filename, program.header_offset) != (_PROGRAM, 0):
                 raise zipfile.BadZipFile

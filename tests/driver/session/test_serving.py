@@ -153,6 +153,37 @@ def test_code_that_interrupts_a_call_may_call_sessions_too(python):
         assert len(stopped) == 2""")
 
 
+def test_an_interrupt_wherever_python_looks_for_one(python):
+    """That is as a function starts, and after a call. Another thread then shows that no lock stayed taken."""
+    python("""
+        from concurrent.futures import ThreadPoolExecutor
+        sys.unraisablehook = lambda event: event.exc_type is KeyboardInterrupt or sys.__unraisablehook__(event)
+        lasting, inputs = Session("cpu-1.vmfb", 1), {"x": np.ones((1, 64)), "ids": [7], "count": 1}
+
+        def interrupt(frame, event, _):
+            global left
+            if event in ("call", "c_return") and (left := left - 1) == 0:
+                raise KeyboardInterrupt
+
+        def use():
+            lasting.run(inputs | {"x": lasting.run_on_device(lasting.to_device(inputs))["y"]})
+
+        with ThreadPoolExecutor(1) as other:
+            for work in use, lambda: Session("cpu-1.vmfb", 1), lambda: Session("cpu-1.vmfb", 1, mapped=True):
+                for place in range(1, 10_000):
+                    left = place
+                    try:
+                        sys.setprofile(interrupt)
+                        work()
+                        sys.setprofile(None)
+                    except KeyboardInterrupt:
+                        pass
+                    if left > 0:
+                        break
+                assert 100 < place < 9_999
+                other.submit(lambda: (check(lasting), check(Session("cpu-1.vmfb", 1)))).result(60)""")
+
+
 def test_python_may_exit_while_daemon_threads_are_in_a_call(python):
     python("""
         def serve(session):
