@@ -12,7 +12,6 @@ _HOMES = {
     "analysis.simulations": "simulation.opened",
     "analysis.sites": "simulation.sites",
     "array_files": "samples.array_files",
-    "compilable": "compiler.compilable",
     "compiled": "session.compiled",
     "cuda_driver": "session.drivers.cuda",
     "device_arrays": "session.device_arrays",

@@ -18,6 +18,8 @@ from qpipe_passes.onnx_views import PREFIX
 
 NAMES = "qpipe.names"  # the model's own name for each result; rewrites hand it on
 SKIP = "qpipe.skip"  # why a weight or a node was left as it is
+BROADCASTS = "broadcasts"  # on an ONNX op with free sizes that may be 1 where another operand's are not
+CHECKED = "checked"  # on a Gather whose indices are an input's, which the session checks
 ONNX_ATTRIBUTE = PREFIX
 
 AnOp = TypeVar("AnOp", bound=ir.OpView)
@@ -44,7 +46,7 @@ def operand(op: ir.OpView, index: int) -> ir.Value | None:
     return op.operands[index] if index < len(op.operands) and is_tensor(op.operands[index]) else None
 
 
-def producer(value: ir.Value) -> ir.OpView | Any:
+def producer(value: ir.Value) -> ir.OpView | None:
     """The op that defines `value`, or None for an input."""
     owner = value.owner
     return None if isinstance(owner, ir.Block) else view(owner)

@@ -14,7 +14,7 @@ from qpipe_dialect.tensors import is_float32, shape_of, static_shape
 from qpipe_dialect.verifiers import MAX_INTEGER_DEPTH
 from qpipe_dialect.weight_ops import integer_form
 from qpipe_passes import onnx_ops
-from qpipe_passes.graph import is_constant, only_user, producer, users
+from qpipe_passes.graph import BROADCASTS, is_constant, only_user, producer, users
 from qpipe_passes.program import Program
 
 ALL_STEPS = frozenset(STEP_NUMBERS)
@@ -111,9 +111,11 @@ def why_not_fused(op: onnx_ops.Contraction) -> str | None:
         return "its auto_pad needs fixed sizes; give them with --shape"
     if shape_of(op.input)[channel_axis(op) if not op.trans_a else 0] is None:
         return "the length of its input's channel axis is not known"
+    if isinstance(op, onnx_ops.Convolution) and op.bias is not None and None in shape_of(op.bias):
+        return "the length of its bias is not known"
     if isinstance(op, onnx_ops.Gemm) and (bias := op.bias) is not None and shape_of(op.result)[0] is None:
         one_row = shape_of(bias) == shape_of(op.result)[1:] or (is_constant(bias) and shape_of(bias)[:-1] in ((), (1,)))
-        if not one_row and bias.type != op.result.type:
+        if not one_row and (bias.type != op.result.type or BROADCASTS in op.attributes):
             return "its third operand broadcasts over a number of rows that is not fixed"
     return None
 
@@ -169,7 +171,8 @@ def link_of(program: Program, op: ir.OpView | None, value: ir.Value, axis: int) 
     is_vector = is_constant(other) and sum(size != 1 for size in shape_of(other)) <= 1
     if is_vector and (vector := as_channels(program.array(other), value, axis)) is not None:
         return Link(op, step, vector)
-    return Link(op, Step(f"{step.kind}_residual"), other) if other.type == value.type else None
+    is_alike = other.type == value.type and BROADCASTS not in op.attributes
+    return Link(op, Step(f"{step.kind}_residual"), other) if is_alike else None
 
 
 def _next_link(program: Program, value: ir.Value, axis: int) -> Link | None:
@@ -230,7 +233,7 @@ def why_not_batched(op: ir.OpView) -> str | None:
     left, right = map(shape_of, op.operands)
     if not is_float32(op.result):
         return "it is not float32"
-    if min(len(left), len(right)) < 2 or left[:-2] != right[:-2]:
+    if min(len(left), len(right)) < 2 or left[:-2] != right[:-2] or BROADCASTS in op.attributes:
         return "one of its operands is broadcast"
     if 0 in left + right:
         return "it is empty"

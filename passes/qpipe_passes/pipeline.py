@@ -16,6 +16,8 @@ from qpipe_passes.fuse import stage as fuse
 from qpipe_passes.layout.cancel_transposes import CancelTransposes
 from qpipe_passes.lower.cuda.float16 import FuseFloat16
 from qpipe_passes.lower.lower import Lower
+from qpipe_passes.lower.onnx.lower import LowerOnnx
+from qpipe_passes.lower.portable.narrow import NarrowIntegers
 from qpipe_passes.plan import stage as plan
 from qpipe_passes.program import Given, Program
 from qpipe_passes.rewrite import stage as rewrite
@@ -33,7 +35,7 @@ STAGES: dict[str, tuple[Pass, ...]] = {
 }
 PASSES = {
     step.name: type(step)
-    for stage in (*STAGES.values(), weights.ON_REQUEST, (FuseFloat16(), Lower()))
+    for stage in (*STAGES.values(), weights.ON_REQUEST, (FuseFloat16(), NarrowIntegers(), Lower(), LowerOnnx()))
     for step in stage
 }
 

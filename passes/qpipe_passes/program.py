@@ -27,12 +27,12 @@ _Task = TypeVar("_Task")
 _Result = TypeVar("_Result")
 
 
-def _walk(block: ir.Block) -> Iterator[ir.OpView]:
+def walk(block: ir.Block) -> Iterator[ir.OpView]:
     for op in list(block):
         yield view(op)
         for region in op.regions:
             for inner in region:
-                yield from _walk(inner)
+                yield from walk(inner)
 
 
 class Measurements(Protocol):
@@ -101,7 +101,7 @@ class Program:
 
     def all_ops(self) -> list[ir.OpView]:
         """The same, with those inside If and Loop."""
-        return list(_walk(self.body))
+        return list(walk(self.body))
 
     def values_by_name(self) -> dict[str, ir.Value]:
         values = [*self.body.arguments, *(result for op in self.ops() for result in op.results)]

@@ -148,7 +148,6 @@ def compile(
     check_float: CheckFloat = True,
 ) -> None:
     """Compile a model to a .vmfb, compressing it first if there is a recipe."""
-    from pyqpipe.compiler.compilable import check_compilable
     from pyqpipe.compiler.targets import find_target
     from pyqpipe.support.progress import waiting
 
@@ -160,7 +159,6 @@ def compile(
     find_target(target)
     chosen = pyqpipe.Recipe.of(recipe) if recipe else None
     loaded = pyqpipe.load(model, parse_shapes(shape), check_float=check_float)
-    check_compilable(loaded.program)
     small = pyqpipe.compress(loaded, chosen, calibration) if chosen else loaded
     with waiting("Compiling"):
         compiled = pyqpipe.compile(small, target)

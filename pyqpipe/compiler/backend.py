@@ -78,9 +78,9 @@ class Backend(ABC):
         faster = "+".join(each.isa for each in reversed(target.faster))
         return Lower(target.isa, plain, "+".join(target.features), faster, target.subgroup)
 
-    @abstractmethod
     def give_notices(self, program: Program, target: Target) -> None:
         """Tells what may be slow or wrong on the target, of a program that is about to be lowered."""
+        return None
 
     def remedy(self, target: Target, *, wide: bool) -> str | None:
         """What to try first when IREE fails to compile a model."""

@@ -2,29 +2,29 @@
 
 from pathlib import Path
 
-from pyqpipe.compiler.compilable import check_compilable
 from pyqpipe.compiler.iree_compile import iree_compile
+from pyqpipe.compiler.recovery import compile_or_recover
 from pyqpipe.compiler.targets import Target, backend_of, find_target
 from pyqpipe.loading import Source, load
+from pyqpipe.loading.respelling import respell
 from pyqpipe.model import Model, header
-from pyqpipe.model.index_bounds import lookups
+from pyqpipe.model.index_bounds import lookups, table_rows
 from pyqpipe.session.compiled import FORMAT, Compiled
 from pyqpipe.support.files import TemporaryFolder
-from qpipe_dialect import ops
 from qpipe_dialect.attributes import read, write
 from qpipe_dialect.base import Op
 from qpipe_dialect.context import ir_context
 from qpipe_dialect.errors import Error
+from qpipe_dialect.store import WeightStore
 from qpipe_dialect.tensors import dtype_of, is_tensor
 from qpipe_passes import pipeline
-from qpipe_passes.graph import NAMES, is_constant, kind, node_name
+from qpipe_passes.graph import CHECKED, NAMES, is_constant, kind, node_name
 from qpipe_passes.lower.iree_ops import PARAMETER_SCOPE
 from qpipe_passes.lower.portable.narrow import NarrowIntegers
 from qpipe_passes.onnx_ops import OnnxOp
 from qpipe_passes.program import PARAMETERS, Program
 
 _FLAGS = (
-    "--iree-input-type=onnx",
     "--iree-input-demote-f64-to-f32=false",
     "--iree-opt-const-eval=false",  # the model was folded when it was loaded, and this would compile it twice
     "--iree-llvmcpu-stack-allocation-limit=65536",
@@ -58,20 +58,25 @@ def compile(model: Source, target: str | Target = "cpu") -> Compiled:
 
 def build(fused: Program, target: Target, *, plain: bool = False) -> Compiled:
     """Compiles a program as it stands after the fuse stage. `plain` is that of the pass `lower`."""
-    check_compilable(fused, fused=True)
     folder = TemporaryFolder()
     source, weights, output = (Path(folder.name) / name for name in ("model.mlir", "model.safetensors", "model.vmfb"))
+    flags = (*_FLAGS, *target.flags, f"--iree-parameter-import={PARAMETER_SCOPE}={weights}")
+
+    def run_iree(program: Program) -> None:
+        with ir_context():
+            # IREE has another version of MLIR, and the generic form is the one that does not change.
+            source.write_text(program.module.get_asm(enable_debug_info=True, print_generic_op_form=True), "utf-8")
+            # IREE takes a third of a second to set up its lowering of ONNX.
+            dialect = "onnx" if any(isinstance(op, OnnxOp) for op in program.all_ops()) else "torch"
+        iree_compile(source, attempt := output.with_stem("attempt"), (f"--iree-input-type={dialect}", *flags))
+        attempt.replace(output)
+
     try:
         with ir_context():
             program = _lowered(fused, target, plain)
-            # IREE has another version of MLIR, and the generic form is the one that does not change.
-            source.write_text(program.module.get_asm(enable_debug_info=True, print_generic_op_form=True), "utf-8")
-            op_types = {node_name(op): op.op_type for op in program.all_ops() if isinstance(op, OnnxOp)}
         program.store.save(weights, "")
-        notices = program.notices
-        del program  # frees the packed weights before IREE reads them
-        flags = (*_FLAGS, *target.flags, f"--iree-parameter-import={PARAMETER_SCOPE}={weights}")
-        iree_compile(source, output, flags, op_types)
+        program.store = WeightStore()  # frees the packed weights before IREE reads them
+        notices = program.notices + compile_or_recover(program, run_iree)
         weights.unlink()
     except BaseException as error:
         folder.cleanup()
@@ -85,21 +90,22 @@ def build(fused: Program, target: Target, *, plain: bool = False) -> Compiled:
     return Compiled(output, keep=folder, notices=notices)
 
 
-def _notice_clamped_indices(program: Program) -> None:
+def _mark_checked_indices(program: Program) -> None:
+    """Those that the signature's bounds cover need no check in the model."""
     for argument in program.body.arguments:
-        for op, checked in lookups(program, argument):
-            if not checked and isinstance(op, ops.Gather):
-                program.notice(op, "its indices are computed in the model, so one that is out of range is clamped")
+        for op, intact in lookups(program, argument):
+            if intact and table_rows(op) is not None:
+                write(op, CHECKED, True)
 
 
 def _lowered(fused: Program, target: Target, plain: bool) -> Program:
     backend, signature = backend_of(target), header.signature_of(fused)
-    program = pipeline.run(fused, ["layout", *backend.passes(target)])
+    program = pipeline.run(fused, [respell, "layout", *backend.passes(target)])
     if not target.wide and _is_wide(program):
         program = pipeline.run(program, NarrowIntegers())
         program.notices.append(f"{target.name} computes 64-bit integers in 32 bits. vulkan:generic64 has all 64")
     backend.give_notices(program, target)
-    _notice_clamped_indices(program)
+    _mark_checked_indices(program)
     program = pipeline.run(program, backend.lowering(target, plain=plain))
     for op in program.all_ops():
         if isinstance(op, Op):  # it would crash IREE

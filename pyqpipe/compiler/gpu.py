@@ -4,24 +4,10 @@ from abc import abstractmethod
 
 from pyqpipe.compiler.backend import Backend, Place, Target
 from pyqpipe.session.drivers import GpuDriver
-from qpipe_passes.base import Pass
-from qpipe_passes.lower.portable.averages import LowerAverages
-from qpipe_passes.onnx_ops import OnnxOp
-from qpipe_passes.program import Program
-
-_WRONG_ON_GPUS = {"AveragePool", "Conv", "ConvTranspose", "LpPool", "MaxPool"}  # where the fuse stage leaves one
 
 
 class Gpu(Backend):
     driver: GpuDriver
-
-    def passes(self, target: Target) -> list[Pass]:
-        return [*super().passes(target), LowerAverages()]
-
-    def give_notices(self, program: Program, target: Target) -> None:
-        for op in program.all_ops():
-            if isinstance(op, OnnxOp) and (name := op.op_type) in _WRONG_ON_GPUS:
-                program.notice(op, f"IREE's own {name} is used, which has been wrong on GPUs. Validate on the device")
 
     @abstractmethod
     def misfit(self, target: Target, device: str) -> str | None:

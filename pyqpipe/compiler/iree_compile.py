@@ -3,7 +3,7 @@
 import re
 import signal
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from iree.compiler.tools.binaries import find_tool
@@ -11,43 +11,50 @@ from iree.compiler.tools.binaries import find_tool
 from qpipe_dialect.errors import Error
 
 _LOG_BYTES = 1 << 22  # its errors come with megabytes of IR
+_KILLED = -9
 _WORKAROUND = "Try the target cpu:portable, or another recipe for that node, and report the model to pyqpipe."
 
 
-def _explain(log: str, status: int, op_types: Mapping[str, str]) -> str:
-    first = re.search(r"^.*?error: (?:loc\(.*?\): )?(.*)$", log, re.M)
-    named = re.search(r'loc\((?:callsite\(|fused\[)*"((?:[^"\\]|\\.)*)"', first[0]) if first else None
-    node = f" (node {named[1]!r})" if named else ""
-    if first and named and named[1] in op_types and status > 0:
-        cause = "" if "failed to legalize" in first[1] else f": {first[1][:150].rstrip('. ')}"
-        remedy = "Replace it in the model, or export without it."
-        return f"IREE cannot compile this model's {op_types[named[1]]} op{node}{cause}. {remedy}"
+class CompilerFault(Error):
+    """IREE failed on valid IR, so that other IR for the same model may compile."""
+
+    def __init__(self, message: str, cause: str = "", nodes: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.cause, self.nodes = cause, nodes
+
+
+def _unescaped(name: str) -> str:
+    """MLIR prints a quote, and each byte beyond ASCII, as two hexadecimal digits."""
+    raw = re.sub(
+        rb"\\([0-9A-F]{2}|\\)", lambda m: m[1] if m[1] == b"\\" else bytes.fromhex(m[1].decode()), name.encode()
+    )
+    return raw.decode(errors="replace")
+
+
+def _explain(log: str, status: int) -> Error:
     if "No space left" in log:
-        return "iree-compile ran out of disk space. Free some, or point TMPDIR at a larger disk."
-    if status == -signal.SIGKILL:
-        return "iree-compile was killed, most likely for lack of memory. Free some and try again."
-    if first and status > 0:
-        return f"iree-compile failed{node}: {first[1][:200].rstrip('. ')}. {_WORKAROUND}"
+        return Error("iree-compile ran out of disk space. Free some, or point TMPDIR at a larger disk.")
+    if status == _KILLED:
+        return Error("iree-compile was killed, most likely for lack of memory. Free some and try again.")
+    errors = list(re.finditer(r"^.*?error: (?:loc\(.*?\): )?(.*)$", log, re.M))
+    places = (re.search(r'loc\((?:callsite\(|fused\[)*"((?:[^"\\]|\\.)*)"', error[0]) for error in errors)
+    nodes = list(dict.fromkeys(_unescaped(place[1]) for place in places if place))
+    if errors and status > 0:
+        cause, node = errors[0][1][:200].rstrip(". "), f" (node {nodes[0]!r})" if nodes else ""
+        return CompilerFault(f"iree-compile failed{node}: {cause}. {_WORKAROUND}", cause, nodes)
     how = (signal.strsignal(-status) or f"signal {-status}") if status < 0 else f"exit code {status}"
-    return f"iree-compile crashed ({how}). This is a fault in the compiler. {_WORKAROUND}"
+    message = f"iree-compile crashed ({how}). This is a fault in the compiler. {_WORKAROUND}"
+    return CompilerFault(message, f"it crashed ({how})", nodes)
 
 
-def iree_compile(source: Path, output: Path, flags: Sequence[str], op_types: Mapping[str, str] | None = None) -> None:
-    """`op_types` has the ONNX type of each node that is left to IREE, for the message if one fails."""
+def iree_compile(source: Path, output: Path, flags: Sequence[str]) -> None:
     log_path = source.with_suffix(".log")
     try:
         with log_path.open("wb") as log:
-            command = [
-                find_tool("iree-compile"),
-                str(source),
-                "-o",
-                str(output),
-                "--mlir-print-op-on-diagnostic=false",
-                *flags,
-            ]
-            status = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log).returncode
+            command = [find_tool("iree-compile"), str(source), "-o", str(output), "--mlir-print-op-on-diagnostic=false"]
+            status = subprocess.run([*command, *flags], stdin=subprocess.DEVNULL, stdout=log, stderr=log).returncode
     except (OSError, ValueError) as error:
         raise Error(f"Cannot run iree-compile: {error}. Reinstall the package iree-base-compiler.") from None
     if status or not output.exists():
         with log_path.open(errors="replace") as text:
-            raise Error(_explain(text.read(_LOG_BYTES), status, op_types or {}))
+            raise _explain(text.read(_LOG_BYTES), status)

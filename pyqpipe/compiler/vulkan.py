@@ -46,7 +46,6 @@ class Vulkan(Gpu):
             program.notices.append(
                 f"{target.name} is for one kind of device. For a file that all run, use {_GENERIC.name}"
             )
-        super().give_notices(program, target)
 
     def remedy(self, target: Target, *, wide: bool) -> str | None:
         return f"The model has 64-bit types, so first try {_GENERIC_64.name}." if wide and not target.wide else None

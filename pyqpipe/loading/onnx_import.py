@@ -5,6 +5,7 @@ keeps no names of values; here weights go to the store, unread, and names stay. 
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch_mlir import ir
 from torch_mlir.dialects import func
 
 from pyqpipe.loading.onnx_input import CleanModel
+from pyqpipe.loading.onnx_input.checks import list_ops
 from pyqpipe.loading.onnx_input.narrow_floats import DECLARED
 from pyqpipe.loading.onnx_input.quantized import parameters
 from pyqpipe.model import header
@@ -25,7 +27,9 @@ from qpipe_dialect.errors import Error
 from qpipe_dialect.packing import pack
 from qpipe_dialect.store import WeightStore
 from qpipe_dialect.tensors import tensor_type
-from qpipe_passes.graph import NAMES, ONNX_ATTRIBUTE, dequantize, literal, quantize, set_name
+from qpipe_passes.graph import BROADCASTS, NAMES, ONNX_ATTRIBUTE, dequantize, literal, node_name, quantize, set_name
+from qpipe_passes.lower.onnx.forms import why_refused
+from qpipe_passes.onnx_ops import OnnxOp
 from qpipe_passes.program import Program
 from qpipe_passes.rewrite.remove_redundant_pairs import RemoveRedundantPairs
 
@@ -49,13 +53,13 @@ def _spec(value: Any) -> TensorSpec:
     )
 
 
-class _Importer:
-    def __init__(self, body: ir.Block) -> None:
-        self.body, self.store = body, WeightStore()
+class Importer:
+    def __init__(self, body: ir.Block, store: WeightStore) -> None:
+        self.body, self.store = body, store
         self.values: dict[onnx_ir.Value | None, ir.Value] = {}
         self.codes: dict[onnx_ir.Value, ir.Value] = {}
         self.decoded: dict[object, ir.Value] = {}
-        with ir.InsertionPoint(body):
+        with ir.InsertionPoint.at_block_begin(body):
             self.values[None] = ir.Operation.create("torch.constant.none", [ir.Type.parse("!torch.none")]).result
         self.top = ir.InsertionPoint(self.values[None].owner)
 
@@ -136,6 +140,7 @@ class _Importer:
             outputs.pop()
         operands, results = [self.value(each) for each in inputs], [_type(each) for each in outputs]
         op = ir.Operation.create("torch.operator", results, operands, attributes, regions=len(graphs))
+        write(op, BROADCASTS, node.meta.get(BROADCASTS) or None)
         write(op, NAMES, [each.name or "" for each in outputs])
         self.values.update(zip(outputs, op.results, strict=True))
         for name, region in zip(graphs, op.regions, strict=True):
@@ -143,12 +148,15 @@ class _Importer:
             block = region.blocks.append(*map(_type, graph.inputs), arg_locs=_locations(graph.inputs))
             self.graph(graph, block, "torch.operator_terminator")
 
+    def nodes(self, graph: onnx_ir.Graph) -> None:
+        for node in graph:
+            with ir.Location.name(str(node.name)):
+                self.node(node)
+
     def graph(self, graph: Any, block: ir.Block, terminator: str) -> None:
         self.values.update(zip(graph.inputs, block.arguments, strict=True))
         with ir.InsertionPoint(block):
-            for node in graph:
-                with ir.Location.name(node.name):
-                    self.node(node)
+            self.nodes(graph)
             ir.Operation.create(terminator, [], [self.value(output) for output in graph.outputs])
 
 
@@ -156,12 +164,22 @@ def _locations(values: Sequence[Any]) -> list[ir.Location]:
     return [ir.Location.name(value.name) for value in values]
 
 
+def _check_forms(program: Program) -> None:
+    refused: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for op in program.all_ops():
+        if isinstance(op, OnnxOp) and (reason := why_refused(op.op_type, op.onnx_attributes)):
+            refused[op.op_type, reason].append(node_name(op))
+    if refused:
+        listed = "; ".join(f"{list_ops({op_type: names})}: {reason}" for (op_type, reason), names in refused.items())
+        raise Error(f"Cannot compile {listed}. Replace such ops in the model, or export it without them.")
+
+
 def import_model(clean: CleanModel) -> Program:
     graph, module = clean.model.graph, ir.Module.create()
     with ir.InsertionPoint(module.body):
         main = func.FuncOp("main", ([*map(_type, graph.inputs)], [*map(_type, graph.outputs)]))
     main.attributes[header.OPSET] = to_attribute(clean.model.opset_imports[""], signed=True)
-    importer = _Importer(main.add_entry_block(_locations(graph.inputs)))
+    importer = Importer(main.add_entry_block(_locations(graph.inputs)), WeightStore())
     importer.graph(graph, importer.body, "func.return")
     program = Program(module.operation.clone(ip=False), importer.store, list(clean.notices))
     signature = Signature(tuple(map(_spec, graph.inputs)), tuple(map(_spec, graph.outputs)))
@@ -170,4 +188,5 @@ def import_model(clean: CleanModel) -> Program:
     write(program.module, header.SOURCE_BYTES, clean.source_bytes)
     RemoveRedundantPairs()(program)
     program.sweep()
+    _check_forms(program)
     return program

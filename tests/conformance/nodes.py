@@ -68,7 +68,7 @@ def main():
     kinds = {}
     for sizes in options.sizes:
         tests, kinds[sizes] = _chosen(options, read_results(options.target)[sizes]), []
-        step = 16 * options.group  # so that a run that is interrupted loses little
+        step = 4 * options.group  # so that a run that is interrupted loses little
         for start in range(0, len(tests), step):
             print(f"With {sizes} sizes, from test {start + 1} of {len(tests)}", flush=True)
             part = tests[start : start + step]

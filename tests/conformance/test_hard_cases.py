@@ -3,8 +3,6 @@ import pytest
 from conformance.hard_cases import CASES
 from conformance.judging import RIGHT, judge
 
-pytestmark = pytest.mark.skip(reason="needs pyqpipe's own lowering of ONNX's ops")
-
 
 @pytest.fixture(scope="module")
 def verdicts():

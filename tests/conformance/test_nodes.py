@@ -5,8 +5,6 @@ import pytest
 from conformance import node_cases, nodes
 from conformance.judging import RIGHT
 
-pytestmark = pytest.mark.skip(reason="needs pyqpipe's own lowering of ONNX's ops")
-
 # All have one opset, so that they share a compile.
 OPS = ("ArgMax", "Gather", "GatherND", "Gemm", "Hardmax", "Slice", "Softmax", "Tile")
 

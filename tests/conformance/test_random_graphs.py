@@ -1,11 +1,7 @@
 """A sample of random graphs. `make test-random` runs thousands."""
 
-import pytest
-
 from conformance.judging import RIGHT, judge
 from conformance.random_graphs.generate import generate
-
-pytestmark = pytest.mark.skip(reason="needs pyqpipe's own lowering of ONNX's ops")
 
 
 def test_a_sample_is_right():

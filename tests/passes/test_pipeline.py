@@ -40,7 +40,9 @@ def test_a_bad_pipeline_is_explained(text, message):
         pipeline.parse(text)
 
 
-@pytest.mark.parametrize("name", sorted(pipeline.PASSES.keys() - {"lower", "compute-float16"}))
+@pytest.mark.parametrize(
+    "name", sorted(pipeline.PASSES.keys() - {"lower", "lower-onnx", "narrow-integers", "compute-float16"})
+)
 def test_each_pass_runs_alone_and_leaves_its_argument(model, name):
     before = str(model)
     once = pyqpipe.run_passes(model, name, recipe="w8a8-dynamic")

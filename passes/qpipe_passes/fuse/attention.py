@@ -11,6 +11,7 @@ from qpipe_dialect.tensors import dtype_of, is_float32, shape_of, tensor_type
 from qpipe_passes import onnx_ops
 from qpipe_passes.base import Pass
 from qpipe_passes.graph import (
+    BROADCASTS,
     before,
     literal,
     only_user,
@@ -68,6 +69,7 @@ def match_attention(program: Program, softmax: ir.OpView) -> AttentionPattern | 
         (query, query_scale), (key, key_scale) = (_unscaled(program, value) for value in scores.operands)
         shapes = [shape_of(value) for value in (query, key, output.weight)]
         alike = all(len(shape) == 4 and shape[:2] == shape_of(logits)[:2] for shape in shapes)
+        alike = alike and BROADCASTS not in scores.attributes and BROADCASTS not in output.attributes
         if alike and output.input == softmax.result and shapes[0][3] and shapes[1][2] and shapes[2][3]:
             return AttentionPattern(scores, output, query, key, mask, scale * query_scale * key_scale)
     return None

@@ -22,7 +22,7 @@ class FusePools(Pass):
                 continue
             source, result, window = shape_of(op.input), shape_of(op.results[0]), pool_window(op)
             if window is None or len(op.results) > 1 or source[1] is None:
-                program.notice(op, "is left to IREE: it returns indices, or its padding needs fixed sizes")
+                program.notice(op, "has no tuned kernel: it returns indices, or its padding needs fixed sizes")
                 continue
             order = channels_last(len(source))
             with before(op):

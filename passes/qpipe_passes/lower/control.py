@@ -10,7 +10,7 @@ from qpipe_passes.lower.expr import INDEX, Expr, Index, index
 
 
 @contextmanager
-def for_(start: Index, stop: Index, step: int = 1) -> Iterator[Expr]:
+def for_(start: Index, stop: Index, step: Index = 1) -> Iterator[Expr]:
     op = scf.ForOp(index(start).value, index(stop).value, index(step).value)
     with ir.InsertionPoint(op.body):
         yield Expr(op.induction_variable, INDEX)
@@ -29,6 +29,22 @@ def fold(
     with ir.InsertionPoint(op.body):
         results = body(Expr(op.induction_variable, INDEX), like_initial(op.inner_iter_args))
         scf.YieldOp([each.value for each in results])
+    return like_initial(op.results)
+
+
+def while_(initial: Sequence[Expr], test: Callable[..., Expr], body: Callable[..., Sequence[Expr]]) -> list[Expr]:
+    """Both functions take the carried values as their arguments."""
+
+    def like_initial(values: Sequence[ir.Value]) -> list[Expr]:
+        return [Expr(value, each.dtype) for value, each in zip(values, initial, strict=True)]
+
+    types = [each.value.type for each in initial]
+    op = scf.WhileOp(types, [each.value for each in initial])
+    head, turn = op.before.blocks.append(*types), op.after.blocks.append(*types)
+    with ir.InsertionPoint(head):
+        scf.ConditionOp(test(*like_initial(head.arguments)).value, head.arguments)
+    with ir.InsertionPoint(turn):
+        scf.YieldOp([each.value for each in body(*like_initial(turn.arguments))])
     return like_initial(op.results)
 
 

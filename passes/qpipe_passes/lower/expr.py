@@ -81,6 +81,11 @@ class Expr:
     def __or__(self, other: "Operand") -> "Expr":
         return self._binary(other, None, arith.ori)
 
+    __rand__, __ror__ = __and__, __or__
+
+    def __invert__(self) -> "Expr":
+        return self ^ -1
+
     def __xor__(self, other: "Operand") -> "Expr":
         return self._binary(other, None, arith.xori)
 
@@ -115,10 +120,18 @@ class Expr:
         return self._compare(other, "eq")
 
     def __neg__(self) -> "Expr":
-        return Expr(arith.negf(self.value), self.dtype, self.lanes)
+        return Expr(arith.negf(self.value), self.dtype, self.lanes) if self.dtype.kind == "f" else 0 - self
 
     def __abs__(self) -> "Expr":
+        if self.dtype.kind != "f":
+            return select(self < 0, -self, self)
         return Expr(math.absf(self.value), self.dtype, self.lanes)
+
+    def floor(self) -> "Expr":
+        return Expr(math.floor(self.value), self.dtype, self.lanes)
+
+    def ceil(self) -> "Expr":
+        return Expr(math.ceil(self.value), self.dtype, self.lanes)
 
     def sqrt(self) -> "Expr":
         return Expr(math.sqrt(self.value), self.dtype, self.lanes)

@@ -30,6 +30,13 @@ def _segments(*groups: Sequence[Any]) -> ir.Attribute:
     return ir.DenseI32ArrayAttr.get([len(group) for group in groups])
 
 
+def define_counter(name: str) -> None:
+    """An int32 that starts at 0, and that calls may change."""
+    kind = mlir_type(np.int32)
+    start = {"initial_value": ir.IntegerAttr.get(kind, 0), "is_mutable": None}
+    create("util.global", [], [], 0, sym_name=name, sym_visibility="private", type=ir.TypeAttr.get(kind), **start)
+
+
 def define_global(name: str, kind: ir.Type, *, parameter: bool = False) -> None:
     """A `parameter` is read from the weight store's entry of the same name."""
     value = f'#flow.parameter.named<"{PARAMETER_SCOPE}"::"{name}"> : {kind}'
@@ -46,7 +53,7 @@ def store_global(name: str, value: ir.Value) -> None:
 
 
 def barrier(value: ir.Value) -> ir.Value:
-    """Hides a constant, which IREE would otherwise decode ahead of time and keep dense."""
+    """Hides a constant, which IREE would otherwise decode ahead of time. The host waits for a computed tensor."""
     return create("util.optimization_barrier", [value], [value.type]).result
 
 
@@ -84,9 +91,12 @@ def reshape(value: ir.Value, sizes: Sequence[Expr], kind: ir.Type, new_sizes: Se
 
 
 def define_executable(
-    name: str, bindings: int, numbers: int, body: Callable[[list[ir.Value], list[Expr]], None]
+    name: str, bindings: int, numbers: int, body: Callable[[list[ir.Value], list[Expr]], None], *, final: bool = True
 ) -> None:
-    """A kernel that takes `numbers` indices, then its bindings. The dispatch says how many workgroups run it."""
+    """A kernel that takes `numbers` indices, then its bindings. The dispatch says how many workgroups run it.
+
+    A `final` one skips IREE's code generation. Any other may be for any target, and has one thread in a workgroup.
+    """
     executable = create("stream.executable", regions=1, sym_name=name, sym_visibility="private")
     with ir.InsertionPoint(executable.regions[0].blocks.append()):
         export = create("stream.executable.export", regions=1, sym_name=name, function_ref=_symbol(name))
@@ -96,9 +106,10 @@ def define_executable(
         with ir.InsertionPoint(builtin.ModuleOp().body):
             kinds = [mlir_type(INDEX)] * numbers + [ir.Type.parse("!stream.binding")] * bindings
             function = func.FuncOp(name, (kinds, []))
-            function.attributes["translation_info"] = ir.Attribute.parse(
-                "#iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>"
-            )
+            if final:
+                function.attributes["translation_info"] = ir.Attribute.parse(
+                    "#iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>"
+                )
             with ir.InsertionPoint(function.add_entry_block()):
                 arguments = list(function.arguments)
                 body(arguments[numbers:], [Expr(number, INDEX) for number in arguments[:numbers]])
@@ -108,6 +119,12 @@ def define_executable(
 
 def bytes_of(binding: ir.Value, size: Expr) -> ir.Value:
     kind = ir.MemRefType.get([ir.ShapedType.get_dynamic_size()], mlir_type(np.int8))
+    return create("stream.binding.subspan", [binding, index(0).value, size.value], [kind]).result
+
+
+def elements_of(binding: ir.Value, size: Expr, element: ir.Type) -> ir.Value:
+    """Without the free offset in the type, GPUs drop the binding's own."""
+    kind = ir.Type.parse(f"memref<?x{element}, strided<[1], offset: ?>>")
     return create("stream.binding.subspan", [binding, index(0).value, size.value], [kind]).result
 
 
@@ -124,13 +141,17 @@ def dispatch(
     argument_sizes: Sequence[Expr],
     results: Sequence[ir.Type],
     result_sizes: Sequence[Expr],
+    *,
+    in_place: bool = False,
 ) -> list[ir.Value]:
+    """`in_place` says that the results are the last arguments, updated."""
+    tied = range(len(arguments) - len(results), len(arguments)) if in_place else [-1] * len(results)
     op = create(
         "flow.dispatch",
         [workgroups.value, *arguments, *(size.value for size in (*argument_sizes, *result_sizes))],
         results,
         entry_points=[ir.SymbolRefAttr.get([name, name])],
         operandSegmentSizes=_segments([workgroups], arguments, argument_sizes, result_sizes),
-        tied_operands=[ir.IntegerAttr.get(mlir_type(INDEX), -1)] * len(results),
+        tied_operands=[ir.IntegerAttr.get(mlir_type(INDEX), number) for number in tied],
     )
     return list(op.results)

@@ -8,7 +8,6 @@ from torch_mlir import ir
 from qpipe_dialect import ops
 from qpipe_dialect.attributes import write
 from qpipe_dialect.errors import Error, suggest
-from qpipe_passes import onnx_ops
 from qpipe_passes.base import Pass
 from qpipe_passes.graph import before, kind, replace, users
 from qpipe_passes.lower import guards, size_checks, variants
@@ -17,7 +16,7 @@ from qpipe_passes.lower.cpu.select import CpuKernels
 from qpipe_passes.lower.cuda.architectures import ARCHITECTURES
 from qpipe_passes.lower.cuda.select import CudaKernels
 from qpipe_passes.lower.kernel_set import KernelSet
-from qpipe_passes.lower.portable import constants, contraction, expand, loops, quantization, windows
+from qpipe_passes.lower.portable import constants, contraction, expand, quantization, windows
 from qpipe_passes.lower.state import Lowering
 from qpipe_passes.lower.tensor import Tensor
 from qpipe_passes.program import PARAMETERS, Program
@@ -97,8 +96,6 @@ class Lower(Pass):
                     substitute(op, tensors)
                 elif type(op) in _LINALG:
                     substitute(op, _LINALG[type(op)](lowering, op))
-                elif isinstance(op, onnx_ops.Loop):
-                    substitute(op, loops.lower_loop(lowering, op))
         # Most weights are packed by now. What is still read by other ops is decoded in full, users first.
         program.sweep(keep=lowering.parameters.values())
         for op in reversed(program.all_ops()):

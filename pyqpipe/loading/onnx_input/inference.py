@@ -8,9 +8,12 @@ import onnx_ir as ir
 from pyqpipe.loading.onnx_input import graphs, shape_arithmetic
 from pyqpipe.loading.onnx_input.graphs import attribute, describe
 from pyqpipe.loading.onnx_input.quantized import parameters
-from pyqpipe.loading.onnx_input.shape_rules import RULES
+from pyqpipe.loading.onnx_input.rank_rules import RANKS
+from pyqpipe.loading.onnx_input.shape_rules import RULES, may_broadcast
 from pyqpipe.loading.onnx_input.symbols import Size, Symbols, is_static
+from pyqpipe.loading.onnx_input.window_rules import WINDOW_RULES
 from qpipe_dialect.errors import Error
+from qpipe_passes.graph import BROADCASTS
 
 # ONNX has no inference for these, which keep their operand's type and shape.
 _LIKE_OPERAND = {"GroupNormalization", "MeanVarianceNormalization"}
@@ -22,6 +25,13 @@ def standalone(node: ir.Node) -> onnx.NodeProto:
     outputs = [f"o{index}" if value.name else "" for index, value in enumerate(node.outputs)]
     attributes = [ir.serde.serialize_attribute(attr) for attr in node.attributes.values()]
     return onnx.NodeProto(op_type=node.op_type, input=inputs, output=outputs, attribute=attributes)
+
+
+def _rank(node: ir.Node) -> int | None:
+    shapes = [None if value is None else value.shape for value in node.inputs]
+    if any(value is not None and shape is None for value, shape in zip(node.inputs, shapes, strict=True)):
+        return None
+    return RANKS[node.op_type](node, *shapes)
 
 
 class Inference:
@@ -61,9 +71,16 @@ class Inference:
         self._ask_onnx(node)
         if node.op_type in _LIKE_OPERAND:
             result.type, result.shape = graphs.operand(node, 0).type, graphs.operand(node, 0).shape
-        if node.op_type in RULES and (sizes := RULES[node.op_type](self.symbols, node)) is not None:
+        if node.op_type in WINDOW_RULES and (sizes := WINDOW_RULES[node.op_type](self.symbols, node)) is not None:
+            for value in node.outputs:  # ONNX's own inference counts windows that start in the padding.
+                self.symbols.set_shape(value, sizes)
+        elif node.op_type in RULES and (sizes := RULES[node.op_type](self.symbols, node)) is not None:
             known = self.symbols.shape(result) or sizes
             self.symbols.set_shape(result, [a if is_static(a) else b for a, b in zip(known, sizes, strict=True)])
+        if result.shape is None and node.op_type in RANKS and (rank := _rank(node)) is not None:
+            for value in node.outputs:
+                self.symbols.set_shape(value, [self.symbols.new_size() for _ in range(rank)])
+        node.meta[BROADCASTS] = may_broadcast(self.symbols, node)
         if any(is_static(size) and size < 0 for size in self.symbols.shape(result) or ()):
             raise ValueError(f"its output would have the shape {result.shape}")
         if len(node.outputs) == 1 and self.symbols.can_track(result):

@@ -14,6 +14,7 @@ _TO_THE_END = 2**31 - 1  # Exporters write the largest int32 or int64.
 _BROADCASTING = (
     *("Add", "Sub", "Mul", "Div", "Mod", "Pow", "Min", "Max", "Sum", "Mean", "Where", "And", "Or", "Xor"),
     *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitShift"),
+    "PRelu",
 )
 
 
@@ -34,6 +35,18 @@ def static_list(symbols: Symbols, node: ir.Node, index: int, default: list[int] 
 def _elementwise(symbols: Symbols, node: ir.Node) -> list[Size] | None:
     shapes = [shape for value in node.inputs if (shape := symbols.shape(value)) is not None]
     return symbols.broadcast(shapes) if len(shapes) == len(node.inputs) else None
+
+
+def may_broadcast(symbols: Symbols, node: ir.Node) -> bool:
+    """Whether a free size of an operand is not known to be the result's. Only then must the code allow for a 1."""
+    if node.op_type not in (*_BROADCASTING, "MatMul", "Gemm") or (result := symbols.shape(node.outputs[0])) is None:
+        return False
+    shapes = [symbols.shape(value) or [] for value in node.inputs[2 if node.op_type == "Gemm" else 0 :]]
+    if node.op_type == "MatMul":
+        result = result[: max(max(map(len, shapes)) - 2, 0)]
+        shapes = [shape[:-2] for shape in shapes]
+    pairs = (pair for shape in shapes for pair in zip(shape[::-1], result[::-1], strict=False))
+    return any(not is_static(size) and not symbols.must_equal(size, whole) for size, whole in pairs)
 
 
 def _matmul(symbols: Symbols, node: ir.Node) -> list[Size] | None:

@@ -137,6 +137,10 @@ class Symbols:
                 self._clamped[result] = free
         return result
 
+    def must_equal(self, size: Size, whole: Size) -> bool:
+        """Whether `size` broadcasts to `whole` only by being equal to it."""
+        return bool(size == whole or self._clamped.get(size) == whole)
+
     def broadcast(self, shapes: Sequence[Sequence[Size]]) -> list[Size]:
         rank = max(len(shape) for shape in shapes)
         padded = [[1] * (rank - len(shape)) + list(shape) for shape in shapes]

@@ -28,7 +28,7 @@ OPSET = 21  # the first with blocks in DequantizeLinear
 _GRAPH_ATTRIBUTES = {"If": ("else_branch", "then_branch"), "Loop": ("body",), "Scan": ("body",)}
 
 
-def _describe(value: onnx_ir.Value, dtype: Any, shape: Any) -> onnx_ir.Value:
+def described(value: onnx_ir.Value, dtype: Any, shape: Any) -> onnx_ir.Value:
     value.type = onnx_ir.TensorType(onnx_ir.DataType.from_numpy(np.dtype(dtype)))
     value.shape = onnx_ir.Shape([None if size == "?" else size for size in shape])
     return value
@@ -111,7 +111,7 @@ class Exporter:
                 self.values[result] = value
                 if not value.is_initializer():
                     value.name = self.builder.fresh(name_of(result) or f"{value.name}.result")
-                    _describe(value, dtype_of(result), shape_of(result))
+                    described(value, dtype_of(result), shape_of(result))
         return [self.values[each] for each in terminator.operands]
 
     def output(self, value: onnx_ir.Value, spec: TensorSpec) -> onnx_ir.Value:
@@ -120,7 +120,7 @@ class Exporter:
         if value.name != spec.name and (not node or node.graph is not self.builder.graph or value.is_graph_output()):
             value = self.builder.apply("Identity", value)
         value.name = spec.name
-        self.builder.graph.outputs.append(_describe(value, spec.dtype, spec.shape))
+        self.builder.graph.outputs.append(described(value, spec.dtype, spec.shape))
         return value
 
     def subgraph(self, block: ir.Block, name: str) -> onnx_ir.Graph:
@@ -128,7 +128,7 @@ class Exporter:
         builder.graph = graph = onnx_ir.Graph([], [], nodes=[], name=name)
         for argument in block.arguments:
             value = onnx_ir.Value(name=builder.fresh(name_of(argument) or "input"))
-            self.values[argument] = _describe(value, dtype_of(argument), shape_of(argument))
+            self.values[argument] = described(value, dtype_of(argument), shape_of(argument))
             graph.inputs.append(value)
         for value, result in zip(self.block(block), block.operations[-1].operands, strict=True):
             shape = tuple("?" if size is None else size for size in shape_of(result))
@@ -139,7 +139,7 @@ class Exporter:
     def export(self) -> onnx_ir.Model:
         graph = self.builder.main
         for argument, spec in zip(self.program.body.arguments, self.signature.inputs, strict=True):
-            self.values[argument] = _describe(onnx_ir.Value(name=spec.name), spec.dtype, spec.shape)
+            self.values[argument] = described(onnx_ir.Value(name=spec.name), spec.dtype, spec.shape)
             graph.inputs.append(self.values[argument])
         for value, spec in zip(self.block(self.program.body), self.signature.outputs, strict=True):
             self.output(value, spec)

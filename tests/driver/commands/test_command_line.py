@@ -92,17 +92,12 @@ def test_an_op_of_another_domain(refused):
     refused(("compile", "model.onnx", "-o", "out.vmfb"), "Mystery", "odd")
 
 
-@pytest.mark.parametrize("op", ["Det", "MaxRoiPool"])
-def test_an_op_that_iree_cannot_compile_leaves_an_older_output_alone(op, folder, refused):
+def test_an_op_that_cannot_be_compiled_leaves_an_older_output_alone(folder, refused):
     net = Net()
-    x = net.input("x", [2, 2, 3, 3])
-    if op == "Det":  # IREE lowers it to invalid code, and does not know the other
-        y = net.Det(x, name="odd")
-    else:
-        y = net.MaxRoiPool(x, net.input("regions", [1, 5]), pooled_shape=[2, 2], name="odd")
+    y = net.Gelu(net.input("x", [2, 3]), approximate="fast", name="odd")
     onnx.save(net.model(y), "model.onnx")
     (folder / "out.vmfb").write_text("older")
-    refused(("compile", "model.onnx", "-o", "out.vmfb"), op, "odd")
+    refused(("compile", "model.onnx", "-o", "out.vmfb"), "Gelu", "odd")
 
 
 def test_an_output_never_replaces_an_input(refused):

@@ -198,12 +198,12 @@ def test_at_the_limits():
 def test_all_ops_that_cannot_be_compiled_are_named_before_the_samples_are_read(tmp_path):
     net = Net(opset=22)
     x, image = net.input("x", [4, 64]), net.input("image", [1, 1, 3, 3])
-    outputs = [net.DeformConv(image, net.weight(1, 1, 2, 2), net.weight(1, 8, 2, 2), name=name) for name in "ab"]
-    outputs += [net.Softplus(net.MatMul(x, net.weight(64, 64))), net.Unique(x, name="once")]
+    outputs = [net.Pad(image, net.constant(np.ones(8, np.int64)), mode="mirror", name=name) for name in "ab"]
+    outputs += [net.Softplus(net.MatMul(x, net.weight(64, 64))), net.Gelu(x, approximate="fast", name="once")]
     onnx.save(net.model(*outputs), tmp_path / "model.onnx")
     options = "--recipe", "w8a8", "--calibration", tmp_path / "missing.npz", "-o", tmp_path / "out.vmfb"
     result = command("compile", tmp_path / "model.onnx", *options)
-    assert result.code == 2 and ": DeformConv (nodes 'a', 'b'), Unique (node 'once')." in result.err
+    assert result.code == 2 and "Pad (nodes 'a', 'b')" in result.err and "Gelu (node 'once')" in result.err
 
 
 def test_help_imports_nothing_slow():

@@ -6,8 +6,9 @@ import numpy as np
 from torch_mlir import ir
 
 from qpipe_dialect.tensors import dtype_of, is_tensor, shape_of, tensor_type
+from qpipe_passes import onnx_ops
 from qpipe_passes.base import Pass
-from qpipe_passes.graph import before, kind, onnx_op
+from qpipe_passes.graph import before, onnx_op
 from qpipe_passes.lower import iree_ops
 from qpipe_passes.lower.tensor import Tensor, builtin_type, dynamic_sizes, generate
 from qpipe_passes.program import Program
@@ -32,10 +33,10 @@ class NarrowIntegers(Pass):
 
     def __call__(self, program: Program) -> None:
         for op in program.all_ops():
-            if kind(op) == "Cast" and dtype_of(op.operands[0]) == np.int64 and dtype_of(op.result).kind == "f":
+            if isinstance(op, onnx_ops.Cast) and dtype_of(op.input) == np.int64 and dtype_of(op.result).kind == "f":
                 with before(op):
                     narrow = tensor_type(shape_of(op.result), np.int32)
-                    op.operands[0] = onnx_op("Cast", [op.operands[0]], narrow, to=_ONNX_INT32)
+                    op.input = onnx_op("Cast", [op.input], narrow, to=_ONNX_INT32)
         for argument in program.body.arguments:
             if is_tensor(argument) and dtype_of(argument) == np.int64:
                 uses = [(use.owner, use.operand_number) for use in argument.uses]

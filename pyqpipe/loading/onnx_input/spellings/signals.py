@@ -7,7 +7,6 @@ import onnx_ir as ir
 
 from pyqpipe.loading.onnx_input import graphs
 from pyqpipe.loading.onnx_input.graphs import dims
-from pyqpipe.loading.onnx_input.spellings import axes
 from pyqpipe.loading.onnx_input.writer import FLOAT, INT64, FormError, Spelling, Writer, dtype_of, ints, wide, wide_type
 
 MAX_BASIS = 2**26
@@ -58,6 +57,13 @@ def _check_size(rows: object, length: float | None) -> None:
         raise FormError(f"a length of {int(length or rows):,}", "Transform shorter frames, or do it outside the model.")
 
 
+def _around(w: Writer, shape: ir.Value, rank: int, axis: ir.Value) -> tuple[ir.Value, ir.Value]:
+    """Three sizes: of the axes before `axis`, of that one, and of those after it. Also a flag for each axis."""
+    sides = [w.op(side, np.arange(rank), axis) for side in ("Less", "Equal", "Greater")]
+    sizes = (w.op("ReduceProd", w.op("Where", side, shape, np.int64(1))) for side in sides)
+    return w.op("Concat", *sizes, axis=0), sides[1]
+
+
 def _dft(w: Writer, source: ir.Value, length: ir.Value | None = None, axis: ir.Value | None = None) -> None:
     inverse, onesided, rank = bool(w.attribute("inverse")), bool(w.attribute("onesided")), len(dims(source))
     fixed = -2 if axis is None else graphs.scalar(axis)
@@ -79,7 +85,7 @@ def _dft(w: Writer, source: ir.Value, length: ir.Value | None = None, axis: ir.V
         return
     # The axes on each side of one that is chosen at run time are merged.
     assert axis is not None
-    sizes, chosen = axes.around(w, shape, rank - 1, w.op("Mod", _scalar(w, axis), np.int64(rank)))
+    sizes, chosen = _around(w, shape, rank - 1, w.op("Mod", _scalar(w, axis), np.int64(rank)))
     result = along(w.reshape(x, sizes, w.size(x, -1)), 1, 4)
     w.replace(w.reshape(result, w.op("Where", chosen, w.size(result, 1), shape), w.size(result, -1)))
 

@@ -4,7 +4,6 @@ import onnx_ir as ir
 
 from pyqpipe.loading.onnx_input import forms
 from pyqpipe.loading.onnx_input.spellings import (
-    axes,
     definitions,
     elementwise,
     fused,
@@ -18,31 +17,12 @@ from pyqpipe.loading.onnx_input.spellings import (
     signals,
 )
 from pyqpipe.loading.onnx_input.writer import MICROSOFT, Spelling
+from qpipe_passes.lower.onnx.forms import LOWERINGS
 
-_CORE = """
-    Abs Acos Acosh Add And Asin Asinh Atan Atanh BitCast BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Cast Ceil
-    Celu Clip Cos Cosh Div Elu Equal Erf Exp Floor Gelu Greater GreaterOrEqual HardSigmoid HardSwish IsInf IsNaN
-    LeakyRelu Less LessOrEqual Log Max Mean Min Mish Mod Mul Neg Not Or Pow PRelu Reciprocal Relu Round Selu Shrink
-    Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Sub Sum Tan Tanh ThresholdedRelu Where Xor
-
-    ArgMax ArgMin CumProd CumSum Gemm Hardmax LayerNormalization LogSoftmax MatMul ReduceL1 ReduceL2 ReduceLogSum
-    ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare Softmax
-
-    Concat ConstantOfShape DepthToSpace Expand EyeLike Flatten Gather GatherElements GatherND Identity OneHot Pad Range
-    Reshape ReverseSequence ScatterElements ScatterND Shape Size Slice SpaceToDepth Split Squeeze Tile Transpose Trilu
-    Unsqueeze
-
-    AveragePool Col2Im Compress Conv ConvTranspose DeformConv Det GlobalAveragePool GlobalLpPool GlobalMaxPool
-    GridSample LpPool LRN MaxPool MaxUnpool NonMaxSuppression NonZero Resize RoiAlign TopK Unique
-
-    If Loop RandomNormal RandomNormalLike RandomUniform RandomUniformLike
-    DequantizeLinear DynamicQuantizeLinear QuantizeLinear
-"""
-CORE = frozenset(_CORE.split())
+CORE = frozenset((*LOWERINGS, "DequantizeLinear", "DynamicQuantizeLinear", "QuantizeLinear"))
 """The ops of a clean model."""
 
 _STANDARD: dict[str, Spelling] = {
-    **axes.SPELLINGS,
     **elementwise.SPELLINGS,
     **indexing.SPELLINGS,
     **normalization.SPELLINGS,

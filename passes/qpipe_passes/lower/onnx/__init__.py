@@ -1,0 +1,1 @@
+"""pyqpipe's own lowering of ONNX ops, to linalg and plain loops."""

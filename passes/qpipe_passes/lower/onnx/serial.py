@@ -1,0 +1,86 @@
+"""Kernels of plain loops over memory, for work in which one step depends on the last. They run on every target."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch_mlir import ir
+from torch_mlir.dialects import memref
+
+from qpipe_passes.lower import iree_ops
+from qpipe_passes.lower.control import for_
+from qpipe_passes.lower.expr import Expr, Index, index, maximum, minimum, mlir_type, product, ravel
+from qpipe_passes.lower.onnx.general import converted
+from qpipe_passes.lower.onnx.node import Graph
+from qpipe_passes.lower.tensor import Tensor, dynamic_sizes, filled
+
+_WORKGROUPS = 256
+
+
+@dataclass(frozen=True, eq=False)
+class Array:
+    """A tensor inside a kernel."""
+
+    value: ir.Value
+    shape: tuple[Index, ...]
+    dtype: np.dtype[Any]
+
+    def __getitem__(self, position: Sequence[Index]) -> Expr:
+        return Expr(memref.load(self.value, [index(ravel(position, self.shape)).value]), self.dtype)
+
+    def __setitem__(self, position: Sequence[Index], element: Expr) -> None:
+        memref.store(element.astype(self.dtype).value, self.value, [index(ravel(position, self.shape)).value])
+
+
+def _stored(tensor: Tensor) -> Tensor:
+    """Booleans become bytes. IREE cannot bind a tensor that is always empty, so an unread one stands in."""
+    if tensor.is_empty:
+        tensor = filled([1], tensor.dtype)
+    return converted(tensor, np.uint8) if tensor.dtype == bool else tensor
+
+
+def in_rows(
+    graph: Graph,
+    rows: Index,
+    inputs: Sequence[Tensor],
+    states: Sequence[Tensor],
+    body: Callable[..., None],
+    numbers: Sequence[Index] = (),
+) -> list[Tensor]:
+    """Calls `body(row, *inputs, *states, *numbers)` for each row, and returns the states as it leaves them.
+
+    Rows run in parallel, so each writes its own part. The body may use no value from outside but its arguments.
+    """
+    if rows == 0 or all(state.is_empty for state in states):
+        return list(states)
+    tensors, name = [*inputs, *states], graph.new_symbol("loops")
+    stored = list(map(_stored, tensors))
+    passed = list(dict.fromkeys(dynamic_sizes([rows, *numbers, *(size for each in tensors for size in each.shape)])))
+
+    def kernel(bindings: list[ir.Value], arguments: list[Expr]) -> None:
+        inner: dict[Index, Index] = dict(zip(passed, arguments, strict=True))
+        arrays = []
+        for binding, tensor, kept in zip(bindings, tensors, stored, strict=True):
+            shape = tuple(inner.get(size, size) for size in tensor.shape)
+            elements = iree_ops.elements_of(binding, index(maximum(product(shape), 1)), mlir_type(kept.dtype))
+            arrays.append(Array(elements, shape, kept.dtype))
+        with for_(iree_ops.workgroup("id"), inner.get(rows, rows), iree_ops.workgroup("count")) as row:
+            body(row, *arrays, *(inner.get(number, number) for number in numbers))
+
+    with graph.at_top():
+        iree_ops.define_executable(name, len(tensors), len(passed), kernel, final=False)
+    written = stored[len(inputs) :]
+    results = iree_ops.dispatch(
+        name,
+        index(maximum(minimum(rows, _WORKGROUPS), 1)),
+        [*(each.value for each in passed), *(each.value for each in stored)],
+        [size for each in stored for size in dynamic_sizes(each.shape)],
+        [each.value.type for each in written],
+        [size for each in written for size in dynamic_sizes(each.shape)],
+        in_place=True,
+    )
+    return [
+        state if state.is_empty else converted(Tensor(value, kept.shape, kept.dtype), state.dtype)
+        for value, kept, state in zip(results, written, states, strict=True)
+    ]
