@@ -37,7 +37,8 @@ def dynamic_quantize(values: np.ndarray, leading_axes: int) -> list[np.ndarray]:
     reciprocal = np.asarray(np.float32(1) / scale)
     zero_point = np.asarray(np.rint(-low * reciprocal).clip(0, 255))
     codes = np.rint(values * _leading(reciprocal, values.ndim)) + _leading(zero_point, values.ndim)
-    return [codes.clip(0, 255).astype(np.uint8), scale, zero_point.astype(np.uint8)]
+    # A NaN has no code. It makes the scale NaN, and so all the values.
+    return [np.nan_to_num(codes).clip(0, 255).astype(np.uint8), scale, np.nan_to_num(zero_point).astype(np.uint8)]
 
 
 def _sigmoid(x: np.ndarray) -> np.ndarray:

@@ -53,8 +53,8 @@ def quantize(x: Expr, quantization: Quantization) -> Expr:
 
 
 def run_time_parameters(low: Expr, high: Expr) -> tuple[Expr, Expr]:
-    """The scale and the zero point for a range that holds 0."""
-    scale = maximum((high - low) / 255.0, MIN_SCALE)
+    """The scale and the zero point for a range that holds 0. A NaN makes the scale NaN, and so all the values."""
+    scale = maximum(MIN_SCALE, (high - low) / 255.0)
     return scale, _rounded(0.0 - low, 1.0 / scale, 0.0, 255.0).view(np.int32).astype(np.uint8)
 
 

@@ -10,7 +10,7 @@ from qpipe_passes.lower.control import fold, for_, in_chunks
 from qpipe_passes.lower.cpu.kernel import Kernel, share
 from qpipe_passes.lower.cpu.memory import Buffer
 from qpipe_passes.lower.cpu.results import store_results
-from qpipe_passes.lower.expr import Expr, Index, constant, maximum, minimum, product
+from qpipe_passes.lower.expr import Expr, Index, constant, fma, maximum, minimum, product
 
 
 @dataclass(frozen=True)
@@ -45,12 +45,13 @@ class DynamicQuantizeKernel(Kernel):
             def widen(line: Expr, ends: list[Expr]) -> list[Expr]:
                 def see(at: Expr, ends: list[Expr]) -> list[Expr]:
                     values = source.load(line * length + minimum(at, length - lanes), lanes)
-                    return [minimum(values, ends[0]), maximum(values, ends[1])]
+                    return [minimum(values, ends[0]), maximum(values, ends[1]), fma(values, 0.0, ends[2])]
 
                 return fold(0, length, lanes, ends, see)
 
-            low, high = fold(first, last, 1, [constant(0, np.float32, lanes)] * 2, widen)
-            scale, zero_point = epilogue.run_time_parameters(low.total(minimum), high.total(maximum))
+            # The third is 0 unless there is a NaN, which the other two pass over.
+            low, high, nan = fold(first, last, 1, [constant(0, np.float32, lanes)] * 3, widen)
+            scale, zero_point = epilogue.run_time_parameters(low.total(minimum), high.total(maximum) + nan.total())
             scales[group], zero_points[group] = scale, zero_point
             with for_(first, last) as line:
 

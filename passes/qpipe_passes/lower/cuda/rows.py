@@ -14,7 +14,8 @@ from qpipe_passes.lower.control import branch
 from qpipe_passes.lower.cuda.architectures import WARP
 from qpipe_passes.lower.cuda.block import THREADS, Block, Buffer, Registers
 from qpipe_passes.lower.cuda.kernel import Kernel
-from qpipe_passes.lower.expr import Expr, Index, ceil_div, constant, fma, maximum, minimum, product, select
+from qpipe_passes.lower.expr import Expr, Index, ceil_div, constant, fma, minimum, product, select
+from qpipe_passes.lower.onnx.maths import larger
 
 LONGEST = 128 * WARP
 
@@ -89,7 +90,7 @@ class DynamicQuantizeKernel(Kernel):
     def emit(self, block: Block, inputs: list[Buffer], outputs: list[Buffer]) -> None:
         codes, scales, zero_points = outputs
         row = _Row(block, inputs[0], len(scales.shape))
-        scale, zero_point = epilogue.run_time_parameters(*(row.reduce(end, row.chunks) for end in (minimum, maximum)))
+        scale, zero_point = epilogue.run_time_parameters(*(row.reduce(end, row.chunks) for end in (minimum, larger)))
 
         def write(column: Expr, chunk: Registers) -> None:
             codes.store(row.start + column, [epilogue.quantize_at_run_time(x, scale, zero_point) for x in chunk])

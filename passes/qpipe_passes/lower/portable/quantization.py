@@ -7,7 +7,8 @@ from qpipe_dialect.records import Step
 from qpipe_dialect.tensors import dtype_of, shape_of
 from qpipe_passes.lower import epilogue
 from qpipe_passes.lower.contraction import check_sizes
-from qpipe_passes.lower.expr import Expr, maximum, minimum
+from qpipe_passes.lower.expr import Expr, minimum
+from qpipe_passes.lower.onnx.reductions import LARGER
 from qpipe_passes.lower.state import Lowering
 from qpipe_passes.lower.tensor import Tensor, elementwise, reduced
 
@@ -19,7 +20,7 @@ def lower_conversion(_: Lowering, op: ops.Quantize | ops.Dequantize) -> Tensor:
 
 def lower_dynamic_quantize(_: Lowering, op: ops.DynamicQuantize) -> list[Tensor]:
     source = Tensor.of(op.input)
-    extremes = [reduced(source, len(shape_of(op.scale)), combine) for combine in (minimum, maximum)]
+    extremes = [reduced(source, len(shape_of(op.scale)), combine) for combine in (minimum, LARGER)]
     scale = elementwise(extremes, np.float32, lambda *ends: epilogue.run_time_parameters(*ends)[0])
     zero_point = elementwise(extremes, np.uint8, lambda *ends: epilogue.run_time_parameters(*ends)[1])
     return [elementwise([source], np.uint8, epilogue.quantize_at_run_time, [scale, zero_point]), scale, zero_point]
