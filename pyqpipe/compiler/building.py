@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from pyqpipe.compiler.branch_moves import mend_branches
 from pyqpipe.compiler.iree_compile import iree_compile
 from pyqpipe.compiler.recovery import compile_or_recover
 from pyqpipe.compiler.targets import Target, backend_of, find_target
@@ -69,6 +70,7 @@ def build(fused: Program, target: Target, *, plain: bool = False) -> Compiled:
             # IREE takes a third of a second to set up its lowering of ONNX.
             dialect = "onnx" if any(isinstance(op, OnnxOp) for op in program.all_ops()) else "torch"
         iree_compile(source, attempt := output.with_stem("attempt"), (f"--iree-input-type={dialect}", *flags))
+        mend_branches(attempt)
         attempt.replace(output)
 
     try:
