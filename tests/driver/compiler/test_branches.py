@@ -74,3 +74,14 @@ def test_a_stack_gets_its_memory_and_the_host_truncates(monkeypatch):
     half = graph(HALF, [{"x": normal(11)}], {"half": np.float32([0.5]), "three": np.float32(3)})
     scan.name, half.name = "scan", "half"
     assert {each.kind for each in judge([scan, half]).values()} == {RIGHT}
+
+
+def test_a_long_chain_of_computed_sizes_compiles():
+    """IREE's search for the bounds of a slice has taken a time that is exponential in the chain's length."""
+    step = """padded{0} = Pad(x{0}, pads)  folded{0} = Reshape(padded{0}, shape)
+              negated{0} = Neg(folded{0})  x{1} = Slice(negated{0}, first, last)"""
+    steps = "\n".join(step.format(number, number + 1) for number in range(8))
+    text = f"(float[a, b] x0, int64[2] shape, int64[2] first, int64[2] last) => (float[?, ?] x8) {{ {steps} }}"
+    lists = {"shape": np.array([-1, 4]), "first": np.array([1, 0]), "last": np.array([-1, 9])}
+    chain = graph(text, [{"x0": normal(3, 4)} | lists], {"pads": np.array([1, 0, 1, 0])})
+    assert {each.kind for each in judge([chain]).values()} == {RIGHT}
