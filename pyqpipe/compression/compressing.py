@@ -3,7 +3,7 @@
 from concurrent.futures import Executor
 
 from pyqpipe.calibration.executors import check_executor
-from pyqpipe.calibration.statistics import is_statistics, open_calibration
+from pyqpipe.calibration.statistics import Calibration, is_statistics, open_calibration
 from pyqpipe.compression import health
 from pyqpipe.compression.needs import Needs
 from pyqpipe.loading import Source, load
@@ -58,7 +58,8 @@ def compress(
     if calibration is not None and not (needs.statistics or needs.samples or check):
         program.notices.append("the recipe needs no calibration for this model, so the samples were not read")
         calibration = None
-    needs.check(opened := open_calibration(model, calibration))
+    is_unread = is_statistics(calibration) and not needs.statistics  # and so may be another model's
+    needs.check(opened := Calibration({}, 0, "") if is_unread else open_calibration(model, calibration))
     if check and isinstance(opened, Samples):
         opened.keep(health.MOST)
     given = needs.gather(model, opened, executor)

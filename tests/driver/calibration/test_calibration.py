@@ -71,6 +71,7 @@ def test_statistics_of_another_model_are_refused(calibration, tmp_path):
     calibration.save(path := tmp_path / "model.stats")
     with pytest.raises(pyqpipe.Error, match=r"model\.stats are of another model"):
         pyqpipe.compress(other, w8a8(), path)
+    assert exported(pyqpipe.compress(other, "w4", path)) == exported(pyqpipe.compress(other, "w4"))  # they go unread
     with pytest.raises(pyqpipe.Error, match="of another model"):
         statistics_of(pyqpipe.load(other), []).merge(calibration)
 
