@@ -146,8 +146,18 @@ def kokoro(ours, theirs):
     for length in 12, 30:
         feed = {"input_ids": phonemes(length), "style": noise(1, 256) / 10, "speed": np.float32([1])}
         wanted, moved = theirs(feed), theirs(feed | {"style": feed["style"] * (1 + 1e-6 * noise(1, 256))})
-        limit = np.clip(_spectral_snr(moved, wanted) - 6, 15, DECIBELS)
+        limit = float(np.clip(_spectral_snr(moved, wanted) - 6, 15, DECIBELS))
         yield f"spectra of {length} phonemes", _spectral_snr(ours(feed), wanted), limit
+
+
+def captcha(ours, theirs):
+    """It quantizes at run time, so a tie that rounds the other way grows. It must be as close as ONNX Runtime is to
+    itself when the image moves by a unit in its last place."""
+    for width in 160, 250:
+        image, close, own = page(1, 64, width)[:, :1], Comparison(), Comparison()
+        close.add(ours({"input1": image}), wanted := theirs({"input1": image}))
+        own.add(theirs({"input1": image * (1 + 1e-7 * noise(*image.shape))}), wanted)
+        yield f"1x64x{width}", close.snr, min(own.snr, DECIBELS)
 
 
 def file_bytes(batch):
@@ -188,10 +198,7 @@ MODELS = {
         partial(from_wheel, "speechmos==0.0.1.1", "speechmos/aecmos_models/Run_1663915512_Stage_0.onnx"),
         at_sizes(lambda frames: {"input": noise(1, 3, frames, 160), "h0": noise(4, 1, 64) * 0}, (200,), (333,)),
     ),
-    "captcha": (
-        partial(from_wheel, "ddddocr==1.6.1", "ddddocr/common_old.onnx"),
-        at_sizes(lambda *size: {"input1": page(*size)[:, :1]}, (1, 64, 160), (1, 64, 250)),
-    ),
+    "captcha": (partial(from_wheel, "ddddocr==1.6.1", "ddddocr/common_old.onnx"), captcha),
 }
 
 
