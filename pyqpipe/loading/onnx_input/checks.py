@@ -66,7 +66,7 @@ def check_ops(model: ir.Model) -> None:
         declared = onnx.defs.get_schema(node.op_type, version, node.domain).attributes if node.attributes else {}
         for name, attr in node.attributes.items():
             expected = declared[name].type.value if name in declared else None  # type: ignore[attr-defined]
-            if attr.type != expected or attr.value is None:
+            if attr.type != expected or attr.value is None or isinstance(attr.value, bytes):  # text that is not UTF-8
                 raise Error(f"{describe(node)} has an invalid attribute, {name!r}. Export the model again.")
 
 
