@@ -12,6 +12,6 @@ OPS = ("ArgMax", "Gather", "GatherND", "Gemm", "Hardmax", "Slice", "Softmax", "T
 @pytest.mark.parametrize("sizes", nodes.SIZES)
 def test_a_sample_is_right(sizes):
     tests = [test for test in node_cases.of_ops(OPS) if test.model.opset_import[0].version == 13]
-    tests = sorted((test for test in tests if "_expanded" not in test.name), key=lambda test: test.name)[::4]
+    tests = sorted((test for test in tests if "_expanded" not in test.name), key=lambda test: test.name)[::3]
     assert len(tests) >= 12
     assert {name: each for name, each in nodes.run(tests, sizes).items() if each.kind != RIGHT} == {}

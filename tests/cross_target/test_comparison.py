@@ -103,8 +103,11 @@ def test_a_damaged_bundle_is_refused(planted, tmp_path):
 
 
 def test_a_fault_that_extra_outputs_hide_is_found_end_to_end(monkeypatch, tmp_path):
+    def is_whole_and_quantized(fused, _):
+        return len(fused.terminator.operands) == 1 and any(kind(op) == "qpipe.quantize" for op in fused.ops())
+
     model, bundle = tiny(), tmp_path / "check.pyz"
-    plant(monkeypatch, 1.2, lambda fused, _: len(fused.terminator.operands) == 1)
+    plant(monkeypatch, 1.2, is_whole_and_quantized)
     with pytest.raises(AssertionError, match="no op diverges by itself"):
         testing.assert_valid(model.small, model.model, model.data, bundle=bundle)
     result = check(bundle)

@@ -30,6 +30,7 @@ def lowered(model, target):
     """The kinds of the ops that IREE gets, and their text."""
     with ir_context():
         program = compiler._lowered(pipeline.run(pyqpipe.load(model).program, "fuse"), find_target(target), False)
+        program = pipeline.run(program, "lower-onnx")
         return {kind(op) for op in program.all_ops()}, program.module.get_asm(print_generic_op_form=True)
 
 
@@ -43,6 +44,7 @@ def pools():
         net.AveragePool(x, **padded, count_include_pad=1, ceil_mode=1),
         net.GlobalAveragePool(x),
         net.GlobalMaxPool(x),
+        net.MaxPool(x, **padded, outputs=2)[0],
     )
 
 
@@ -84,14 +86,6 @@ def test_what_vulkan_drivers_simplify_or_lack():
     compiled = pyqpipe.compile(net.model(net.Cast(net.input("mask", [128], np.int64), to=1)), "vulkan:generic")
     (result,) = pyqpipe.Session(compiled).run({"mask": np.array([0, -1, 70000, 1] * 32)}).values()
     assert result.tolist() == [0, -1, 70000, 1] * 32 and "in 32 bits" in compiled.notices[0]
-
-
-def test_a_pool_that_is_left_to_iree_gets_a_notice():
-    net = Net()
-    model = net.model(*net.MaxPool(net.input("x", [1, 2, 4, 4]), kernel_shape=[2, 2], name="pool", outputs=2))
-    with ir_context():
-        program = compiler._lowered(pipeline.run(pyqpipe.load(model).program, "fuse"), find_target("cuda"), False)
-    assert any("pool" in notice and "wrong on GPUs" in notice for notice in program.notices)
 
 
 @functools.cache

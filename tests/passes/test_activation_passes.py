@@ -44,7 +44,7 @@ OPS = {  # what each case comes to, after all stages; T is a Transpose
     "transposed_grouped_and_dilated": "Q T conv Reshape T Reshape Slice T",
     "transposed_with_gaps": "dynamic_quantize T conv Reshape T Reshape T",
     "transposed_in_float": "T conv Reshape T Reshape Slice T",
-    "gemms": "Q T matmul Expand matmul Q matmul",
+    "gemms": "Q T matmul Expand matmul Q Unsqueeze matmul Squeeze",
     "attention_in_float": "Q matmul Reshape matmul Reshape matmul Reshape attention Reshape matmul",
     "attention_on_codes": (
         "Q matmul Reshape T matmul Reshape T matmul Reshape T"

@@ -5,13 +5,14 @@ import functools
 
 import numpy as np
 import pytest
+from torch_mlir import ir
 
 import pyqpipe
 from cuda_checks import emulated
 from programs import Cases
 from qpipe_dialect.context import ir_context
 from qpipe_dialect.tensors import tensor_type
-from qpipe_passes.graph import kind, onnx_op
+from qpipe_passes.graph import kind, node_name, onnx_op
 from qpipe_passes.lower.cuda import select
 from qpipe_passes.lower.cuda.architectures import ARCHITECTURES
 from qpipe_passes.lower.cuda.block import THREADS
@@ -40,12 +41,13 @@ def session_for(codes):
     with ir_context(), Cases() as cases:
         source = cases.input((THREADS, WORDS), np.int32)
         for name in codes:
-            cases.add(name, onnx_op("Abs", [source], tensor_type((THREADS, 4), np.int32), code=name))
+            with ir.Location.name(name):
+                cases.add(name, onnx_op("Abs", [source], tensor_type((THREADS, 4), np.int32)))
 
     def lower(kernels, lowering, op):
         if kind(op) != "Abs":
             return []
-        kernel = Probe(kernels.architecture, codes[op.attributes["torch.onnx.code"].value])
+        kernel = Probe(kernels.architecture, codes[node_name(op)])
         return kernel.launch(lowering, [Tensor.of(op.operands[0])], [Layout.of_result(op.result, (THREADS, 4))])
 
     with pytest.MonkeyPatch.context() as patch:
