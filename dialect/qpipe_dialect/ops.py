@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 from torch_mlir import ir
 
 from qpipe_dialect import verifiers
 from qpipe_dialect.base import Op, Operand, OptionalAttribute, Result
 from qpipe_dialect.records import BINARY_STEPS, RESIDUAL_STEPS, Accumulation, Quantization, Step, Window
-from qpipe_dialect.tensors import dtype_of
+from qpipe_dialect.tensors import Shape, dtype_of, shape_of
 from qpipe_dialect.weight_ops import CONSTEXPR as CONSTEXPR
 from qpipe_dialect.weight_ops import AffineDequantize as AffineDequantize
 from qpipe_dialect.weight_ops import Weight as Weight
@@ -185,7 +186,8 @@ class MaxPool(Op, name="max_pool"):
 class LayerNorm(Op, name="layer_norm"):
     """Normalizes the last axis. With the optional `quantization`, a second result holds the first one's codes.
 
-    The optional `factors` multiply each channel on its way to those codes.
+    The optional `factors` multiply each channel on its way to those codes. Unless it is `centered`, the mean stays,
+    which makes it an RMS norm.
     """
 
     input: Operand
@@ -196,6 +198,7 @@ class LayerNorm(Op, name="layer_norm"):
     codes: Result | None
     factors: Operand | None = None
     quantization = OptionalAttribute[Quantization | None]()
+    centered = OptionalAttribute(True)
 
     check = verifiers.layer_norm
 
@@ -217,3 +220,41 @@ class Attention(Op, name="attention"):
     epilogue: tuple[Step, ...] = ()
 
     check = verifiers.attention
+
+
+class CausalAttention(Op, name="causal_attention"):
+    """Each token attends to itself and those before it: the last `window` in all, unless that is 0.
+
+    Tensors are [1, token, head * feature], and a head of the key and the value serves a run of the query's `heads`.
+    `rotation` is empty, or the cosines and sines [1, token, feature / 2] by which the query and the key are turned:
+    each feature in a head's first half pairs with the same one in its second.
+
+    With a `cache` of earlier keys and values, the tokens go on from the first of `positions`, and the second result
+    is that cache with theirs written into it. The order of its bytes is the lowering's own.
+    """
+
+    query: Operand
+    key: Operand
+    value: Operand
+    rotation: Sequence[Operand]
+    heads: int
+    scale: float
+    window: int
+    output: Result
+    updated: Result | None = None
+    positions: Operand | None = None
+    cache: Operand | None = None
+
+    check = verifiers.causal_attention
+
+    @property
+    def features(self) -> int:
+        return (shape_of(self.query)[2] or 0) // self.heads
+
+    @property
+    def key_heads(self) -> int:
+        return (shape_of(self.key)[2] or 0) // self.features
+
+    def cache_shape(self, dtype: np.dtype) -> Shape:
+        """It has a key and a value for each token and head. In int8, each has a float32 scale."""
+        return None, self.key_heads, 2, self.features + 4 * (dtype == np.int8)

@@ -130,7 +130,8 @@ def _max_pool(x: np.ndarray, window: Window) -> np.ndarray:
 
 def _layer_norm(op: ops.LayerNorm, value_of: Lookup) -> list[np.ndarray]:
     x = value_of(op.input).astype(np.float64)
-    normal = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + op.epsilon)
+    x = x - x.mean(-1, keepdims=True) if op.centered else x
+    normal = x / np.sqrt((x * x).mean(-1, keepdims=True) + op.epsilon)
     values = (normal * value_of(op.scale) + value_of(op.bias)).astype(np.float32)
     quantization = op.quantization
     scaled = values if op.factors is None else values * value_of(op.factors)
@@ -149,6 +150,21 @@ def _attention(op: ops.Attention, value_of: Lookup) -> np.ndarray:
     weights = np.exp(scores - scores.max(-1, keepdims=True))
     result = weights / weights.sum(-1, keepdims=True) @ value
     return epilogue(result.swapaxes(1, 2) if swap_result else result, op.epilogue, [])
+
+
+def _causal_attention(op: ops.CausalAttention, value_of: Lookup) -> np.ndarray:
+    def heads(operand: ir.Value, rotation: Sequence[ir.Value] = ()) -> np.ndarray:
+        x = np.stack(np.split(array := value_of(operand)[0], array.shape[1] // op.features, 1))
+        if rotation:
+            (first, second), (cosine, sine) = np.split(x, 2, -1), map(value_of, rotation)
+            x = np.concatenate([first * cosine - second * sine, second * cosine + first * sine], -1)
+        return x.repeat(op.heads // len(x), 0)
+
+    scores = heads(op.query, op.rotation) @ heads(op.key, op.rotation).swapaxes(1, 2) * np.float32(op.scale)
+    behind = np.subtract(*np.indices(scores.shape[1:]))
+    scores[:, (behind < 0) | (behind >= (op.window or len(behind)))] = -np.inf
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    return np.concatenate(weights / weights.sum(-1, keepdims=True) @ heads(op.value), -1)[None]
 
 
 def evaluate(op: ir.OpView, value_of: Lookup, store: WeightStore) -> list[np.ndarray]:
@@ -184,4 +200,6 @@ def evaluate(op: ir.OpView, value_of: Lookup, store: WeightStore) -> list[np.nda
             return _layer_norm(op, value_of)
         case ops.Attention():
             return [_attention(op, value_of)]
+        case ops.CausalAttention(cache=None):
+            return [_causal_attention(op, value_of)]
     raise TypeError(f"{op.operation.name} is not a qpipe op")

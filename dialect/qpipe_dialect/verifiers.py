@@ -16,6 +16,7 @@ from qpipe_dialect.weight_ops import integer_form
 if TYPE_CHECKING:
     from qpipe_dialect import ops
 
+CACHE_TYPES = ("float32", "float16", "int8")
 MAX_INTEGER_DEPTH = (2**31 - 1) // (255 * 255)  # the most 8-bit products that an int32 accumulator always holds
 
 
@@ -195,3 +196,23 @@ def attention(op: ops.Attention) -> None:
         need_shape(op.mask, tuple(1 if size == 1 else wanted for size, wanted in full), "the mask")
         need(len(shape_of(op.mask)) == 4, "the mask must have four axes")
     _epilogue(op)
+
+
+def causal_attention(op: ops.CausalAttention) -> None:
+    shapes = [shape_of(value) for value in (op.query, op.key)]
+    need(all(len(shape) == 3 and shape[0] == 1 and shape[2] for shape in shapes), "tensors are [1, token, width]")
+    need(op.heads > 0 and op.features and op.key_heads and not op.heads % op.key_heads, "the heads must form groups")
+    need(op.window >= 0, "the window must not be negative")
+    need(len(op.rotation) in ((0,) if op.features % 2 else (0, 2)), "a rotation has cosines and sines, for pairs")
+    widths = [count * op.features for count in (op.heads, op.heads, op.key_heads, op.key_heads)]
+    tensors = zip((op.output, op.query, op.key, op.value, *op.rotation), widths + [op.features // 2] * 2, strict=False)
+    for value, width in tensors:
+        need_type(value, None, "each tensor")
+        need_shape(value, (*shapes[0][:2], width), "a tensor")
+    need((op.cache is None) == (op.positions is None) == (op.updated is None), "a cache has positions and a result")
+    if op.cache is not None and op.positions is not None and op.updated is not None:
+        need(dtype_of(op.cache).name in CACHE_TYPES, f"the cache must be one of {', '.join(CACHE_TYPES)}")
+        need_shape(op.cache, op.cache_shape(dtype_of(op.cache)), "the cache")
+        need(op.updated.type == op.cache.type, "the second result must have the cache's type")
+        need(dtype_of(op.positions) == np.int32, "positions are int32")
+        need_shape(op.positions, shapes[0][:2], "the positions")

@@ -1,5 +1,6 @@
 """What passes work on: a module and its weight store."""
 
+import gzip
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
@@ -9,7 +10,7 @@ from torch_mlir import ir
 from torch_mlir.dialects import func
 
 from qpipe_dialect import ops, reference
-from qpipe_dialect.attributes import read
+from qpipe_dialect.attributes import read, write
 from qpipe_dialect.errors import Error
 from qpipe_dialect.packing import pack
 from qpipe_dialect.store import WeightStore
@@ -22,6 +23,7 @@ from qpipe_passes.onnx_ops import view
 from qpipe_passes.plan.options import Choices
 
 PARAMETERS = "qpipe.parameters"  # on a lowered module: the keys that IREE reads from the store
+ATTACHED = "qpipe.attached"  # the store's key for each file that travels with the model, gzipped
 
 _Task = TypeVar("_Task")
 _Result = TypeVar("_Result")
@@ -138,9 +140,17 @@ class Program:
         key = self.store.add(name, pack(array, bits) if bits < 8 else array)
         return ops.Weight(key, tensor_type(array.shape, array.dtype), bits=bits if bits < 8 else None).output
 
+    def attach(self, name: str, content: bytes) -> None:
+        key = self.store.add(name, np.frombuffer(gzip.compress(content, 6, mtime=0), np.uint8))
+        write(self.module, ATTACHED, read(self.module, ATTACHED, {}) | {name: key})
+
+    def attached(self, name: str) -> bytes | None:
+        key = read(self.module, ATTACHED, {}).get(name)
+        return gzip.decompress(self.store[key].tobytes()) if key in self.store else None
+
     def sweep(self, keep: Iterable[str] = ()) -> None:
         """Removes the ops whose results nothing uses, and the tensors that no op reads."""
-        keys = {*keep, *read(self.module, PARAMETERS, ())}
+        keys = {*keep, *read(self.module, PARAMETERS, ()), *read(self.module, ATTACHED, {}).values()}
         for op in reversed(self.all_ops()):
             if len(op.results) and not any(True for result in op.results for _ in result.uses):
                 op.erase()

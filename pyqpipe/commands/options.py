@@ -11,7 +11,9 @@ import typer
 
 from qpipe_dialect.errors import Error
 
-ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx file, or a .mlir file that pyqpipe wrote.")]
+ModelPath = Annotated[
+    Path, typer.Argument(metavar="MODEL", help="An .onnx or .mlir file, a checkpoint's folder, or hf:OWNER/NAME.")
+]
 Shapes = Annotated[
     list[str] | None, typer.Option("--shape", metavar="NAME=1x128", help="Fixes an input's dynamic dimensions.")
 ]

@@ -1,4 +1,4 @@
-"""`load`: a model from ONNX, from PyTorch, or from the files that `Model.save` wrote."""
+"""`load`: a model from ONNX, from PyTorch, from a checkpoint, or from the files that `Model.save` wrote."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,7 @@ from typing import Any
 
 import onnx
 
-from pyqpipe.loading import torch_input
+from pyqpipe.loading import checkpoints, torch_input
 from pyqpipe.loading.onnx_import import import_model
 from pyqpipe.loading.onnx_input import read_model
 from pyqpipe.model import Model, mlir_files
@@ -31,6 +31,8 @@ def load(
 ) -> Model:
     """Reads ONNX (a file or a `ModelProto`), a saved `.mlir`, or PyTorch (a module, an exported program or a `.pt2`).
 
+    A language model is its checkpoint's folder, or "hf:OWNER/NAME[@REVISION]".
+
     `shapes` fixes dynamic dimensions. A module is traced on `example_inputs`: a tensor, a tuple, or a dict by the
     names in its `forward`. It keeps their shapes, except where `dynamic_shapes`, as in `torch.export`, frees them.
     Without `check_float`, the steps that get samples do not compare the model with ONNX Runtime.
@@ -50,6 +52,8 @@ def load(
         )
     if example_inputs is not None or dynamic_shapes is not None:
         raise Error("example_inputs and dynamic_shapes are for PyTorch modules. Fix other models' sizes with shapes=.")
+    if path and checkpoints.is_checkpoint(path):
+        return checkpoints.read_checkpoint(path, shapes)
     if path and path.suffix.lower() == ".vmfb":
         raise Error(f"{path} is already compiled. Give the .onnx or .mlir file that it was made from.")
     if isinstance(source, Model):

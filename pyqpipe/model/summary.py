@@ -69,6 +69,8 @@ def _count(sizes: Iterable[int | None]) -> int:
 
 
 def multiplies(op: ir.OpView) -> int:
+    if isinstance(op, ops.CausalAttention):
+        return _count(shape_of(op.query)) * (_count(shape_of(op.key)[:2]) + 1)
     if isinstance(op, ops.Attention):
         keys = shape_of(op.key)[1 if op.tokens_first[1] else 2]
         return (_count(shape_of(op.query)) + _count(shape_of(op.output))) * _count([keys])

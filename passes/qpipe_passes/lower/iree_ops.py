@@ -142,10 +142,10 @@ def dispatch(
     results: Sequence[ir.Type],
     result_sizes: Sequence[Expr],
     *,
-    in_place: bool = False,
+    in_place: int = 0,
 ) -> list[ir.Value]:
-    """`in_place` says that the results are the last arguments, updated."""
-    tied = range(len(arguments) - len(results), len(arguments)) if in_place else [-1] * len(results)
+    """The first `in_place` results are so many of the last arguments, updated."""
+    tied = [*range(len(arguments) - in_place, len(arguments)), *[-1] * (len(results) - in_place)]
     op = create(
         "flow.dispatch",
         [workgroups.value, *arguments, *(size.value for size in (*argument_sizes, *result_sizes))],

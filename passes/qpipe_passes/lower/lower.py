@@ -16,7 +16,7 @@ from qpipe_passes.lower.cpu.select import CpuKernels
 from qpipe_passes.lower.cuda.architectures import ARCHITECTURES
 from qpipe_passes.lower.cuda.select import CudaKernels
 from qpipe_passes.lower.kernel_set import KernelSet
-from qpipe_passes.lower.portable import constants, contraction, expand, quantization, windows
+from qpipe_passes.lower.portable import causal_attention, constants, contraction, expand, quantization, windows
 from qpipe_passes.lower.state import Lowering
 from qpipe_passes.lower.tensor import Tensor
 from qpipe_passes.program import PARAMETERS, Program
@@ -40,7 +40,8 @@ _LINALG: dict[type, Callable[..., Tensor | list[Tensor]]] = {
     ops.Conv: contraction.lower_contraction,
     ops.MaxPool: windows.lower_max_pool,
 }
-_EXPANSIONS: dict[type, Callable[..., list[ir.Value]]] = {
+_EXPANSIONS: dict[type, Callable[..., list[ir.Value]]] = {  # one may give ops that a later one expands
+    ops.CausalAttention: causal_attention.expand_causal_attention,
     ops.LayerNorm: expand.expand_layer_norm,
     ops.Attention: expand.expand_attention,
 }
@@ -83,12 +84,12 @@ class Lower(Pass):
             for result, tensor in zip(op.results, tensors if isinstance(tensors, list) else [tensors], strict=True):
                 replace(result, tensor.to_graph(result))
 
-        for op in program.all_ops():
-            kept = self._kernels_at(op).keeps_whole(lowering, op)
-            if type(op) in _EXPANSIONS and not kept:
-                with before(op):
-                    for old, new in zip(op.results, _EXPANSIONS[type(op)](op), strict=True):
-                        replace(old, new)
+        for expanded, expansion in _EXPANSIONS.items():
+            for op in program.all_ops():
+                if type(op) is expanded and not self._kernels_at(op).keeps_whole(lowering, op):
+                    with before(op):
+                        for old, new in zip(op.results, expansion(op), strict=True):
+                            replace(old, new)
         for op in program.all_ops():
             with before(op):
                 size_checks.check_operands(op)

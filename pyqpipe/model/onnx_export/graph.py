@@ -10,6 +10,7 @@ from torch_mlir import ir
 from torch_mlir.dialects import torch
 
 from pyqpipe.model import header
+from pyqpipe.model.onnx_export import attention
 from pyqpipe.model.onnx_export.builder import Builder
 from pyqpipe.model.onnx_export.dynamic import dynamic_dequantize, dynamic_quantize
 from pyqpipe.model.onnx_export.weights import WeightExporter, least_opset
@@ -51,7 +52,8 @@ class Exporter:
     def __init__(self, program: Program) -> None:
         self.program, self.signature = program, header.signature_of(program)
         self.source_opset = read(program.main, header.OPSET)
-        self.opset = max(self.source_opset, OPSET, least_opset(program))
+        attends = any(isinstance(op, ops.CausalAttention) for op in program.ops())
+        self.opset = max(self.source_opset, attention.OPSET if attends else OPSET, least_opset(program))
         graph = onnx_ir.Graph([], [], nodes=[], opset_imports={"": self.opset}, name="main")
         self.builder = Builder(graph, (spec.name for spec in (*self.signature.inputs, *self.signature.outputs)))
         self.values: dict[ir.Value, onnx_ir.Value] = {}
@@ -95,6 +97,8 @@ class Exporter:
             return dynamic_quantize(self.builder, op, self.values[op.input])
         if isinstance(op, ops.DynamicDequantize):
             return [dynamic_dequantize(self.builder, op, [self.values[each] for each in op.operands])]
+        if isinstance(op, ops.CausalAttention):
+            return [attention.causal_attention(self.builder, op, self.operands(op))]
         if isinstance(op, onnx_ops.OnnxOp):
             return self.onnx_op(op)
         raise Error(f"{name} is a {kind(op)}, which has no form in ONNX. Use the model from before the fuse stage.")

@@ -43,3 +43,20 @@ func.func @a_norm_of_two_axes_stays(%x: !rows, %scale: !plane) -> !rows {
   %y = torch.operator "onnx.LayerNormalization"(%x, %scale) {torch.onnx.axis = 1 : si64} : (!rows, !plane) -> !rows
   return %y : !rows
 }
+
+!column = !torch.vtensor<[?,3,1],f32>
+
+// CHECK-LABEL: @an_rms_norm_is_not_centered(
+func.func @an_rms_norm_is_not_centered(%x: !rows, %scale: !vector) -> !rows {
+  // CHECK: [[NORM:%[0-9]+]] = "qpipe.layer_norm"(%arg0, %arg1, {{.*}}) {centered = false, epsilon = 2.500000e-01
+  // CHECK-NEXT: return [[NORM]]
+  %axes = torch.operator "onnx.Constant"() {torch.onnx.value = dense<-1> : tensor<1xsi64>} : () -> !torch.vtensor<[1],si64>
+  %epsilon = torch.operator "onnx.Constant"() {torch.onnx.value = dense<0.25> : tensor<f32>} : () -> !torch.vtensor<[],f32>
+  %square = torch.operator "onnx.Mul"(%x, %x) : (!rows, !rows) -> !rows
+  %mean = torch.operator "onnx.ReduceMean"(%square, %axes) : (!rows, !torch.vtensor<[1],si64>) -> !column
+  %sum = torch.operator "onnx.Add"(%mean, %epsilon) : (!column, !torch.vtensor<[],f32>) -> !column
+  %root = torch.operator "onnx.Sqrt"(%sum) : (!column) -> !column
+  %normal = torch.operator "onnx.Div"(%x, %root) : (!rows, !column) -> !rows
+  %y = torch.operator "onnx.Mul"(%normal, %scale) : (!rows, !vector) -> !rows
+  return %y : !rows
+}

@@ -56,8 +56,13 @@ class Kernel:
         *,
         work: Index,
         scratch: Index = 0,
+        updated: Sequence[Tensor] = (),
     ) -> list[Tensor]:
-        """Each workgroup gets `scratch` bytes of its own: a thread's stack is too small."""
+        """Each workgroup gets `scratch` bytes of its own: a thread's stack is too small.
+
+        Tensors that are `updated` in place become its first outputs.
+        """
+        outputs, read = [*((each.shape, each.dtype) for each in updated), *outputs], [*inputs, *updated]
         workgroups = _workgroups(lowering, work, scratch)
         results = [(tuple(shape), np.dtype(dtype)) for shape, dtype in outputs]
         if has_scratch := isinstance(scratch, Expr) or scratch > 0:
@@ -85,10 +90,11 @@ class Kernel:
         values = iree_ops.dispatch(
             lowering.kernels[key],
             index(workgroups),
-            [each.value for each in numbers] + [each.value for each in inputs],
-            [size for each in inputs for size in dynamic_sizes(each.shape)],
+            [each.value for each in numbers] + [each.value for each in read],
+            [size for each in read for size in dynamic_sizes(each.shape)],
             [builtin_type(*result) for result in results],
             [size for shape, _ in results for size in dynamic_sizes(shape)],
+            in_place=len(updated),
         )
         return [Tensor(value, *result) for value, result in zip(values[: len(outputs)], results, strict=False)]
 

@@ -19,6 +19,7 @@ class LayerNormKernel(Kernel):
 
     epsilon: float
     quantization: Quantization | None
+    centered: bool
 
     def _mean(self, row: Buffer, length: int, term: Callable[[Expr], Expr]) -> Expr:
         lanes = 4 * self.isa.lanes
@@ -33,7 +34,7 @@ class LayerNormKernel(Kernel):
         length = product(source.shape[-1:])
         with for_(*share(product(source.shape[:-1]))) as number:
             row = source + number * length
-            mean = self._mean(row, length, lambda x: x)
+            mean = self._mean(row, length, lambda x: x) if self.centered else 0
             factor = 1.0 / (self._mean(row, length, lambda x: (x - mean) * (x - mean)) + self.epsilon).sqrt()
 
             def write(at: Index, lanes: int) -> None:

@@ -12,6 +12,7 @@ from qpipe_passes import onnx_ops
 from qpipe_passes.lower.contraction import check_sizes, windowed_shape
 from qpipe_passes.lower.cpu import products
 from qpipe_passes.lower.cpu.attention import AttentionKernel, panel_width
+from qpipe_passes.lower.cpu.causal_attention import lower_causal_attention
 from qpipe_passes.lower.cpu.gather import lower_gather
 from qpipe_passes.lower.cpu.isa import Isa
 from qpipe_passes.lower.cpu.layer_norm import LayerNormKernel
@@ -53,7 +54,7 @@ def lower_max_pool(lowering: Lowering, isa: Isa, op: ops.MaxPool) -> list[Tensor
 def lower_layer_norm(lowering: Lowering, isa: Isa, op: ops.LayerNorm) -> list[Tensor]:
     inputs = [Tensor.of(value) for value in op.operands]
     outputs = [(inputs[0].shape, dtype_of(result)) for result in op.results]
-    kernel = LayerNormKernel(isa, op.epsilon, op.quantization)
+    kernel = LayerNormKernel(isa, op.epsilon, op.quantization, op.centered)
     return kernel.launch(lowering, inputs, outputs, work=16 * product(inputs[0].shape))
 
 
@@ -89,6 +90,7 @@ _KERNELS: dict[type, Callable[..., list[Tensor] | str]] = {
     ops.MaxPool: lower_max_pool,
     ops.LayerNorm: lower_layer_norm,
     ops.Attention: lower_attention,
+    ops.CausalAttention: lower_causal_attention,
 }
 
 

@@ -56,6 +56,7 @@ class LayerNormKernel(Kernel):
 
     epsilon: float
     quantization: Quantization | None
+    centered: bool
 
     def blocks(self, shapes: Sequence[tuple[Index, ...]]) -> Index:
         return ceil_div(product(shapes[0][:-1]), _ROWS)
@@ -63,7 +64,7 @@ class LayerNormKernel(Kernel):
     def emit(self, block: Block, inputs: list[Buffer], outputs: list[Buffer]) -> None:
         source, scale, bias, *factors = inputs
         row = _Row(block, source, len(source.shape) - 1)
-        mean = row.reduce(operator.add, row.chunks) / float(row.length)
+        mean = row.reduce(operator.add, row.chunks) / float(row.length) if self.centered else 0
         centred = [[x - mean for x in chunk] for chunk in row.chunks]
         variance = row.reduce(operator.add, [[x * x for x in chunk] for chunk in centred]) / float(row.length)
         factor = 1.0 / (variance + self.epsilon).sqrt()

@@ -116,7 +116,7 @@ def lower_tied_gather(lowering: Lowering, isa: Architecture, op: ops.Gather) -> 
 
 def lower_layer_norm(lowering: Lowering, isa: Architecture, op: ops.LayerNorm) -> list[Tensor]:
     inputs = [Tensor.of(value) for value in op.operands]
-    kernel = rows.LayerNormKernel(isa, op.epsilon, op.quantization)
+    kernel = rows.LayerNormKernel(isa, op.epsilon, op.quantization, op.centered)
     return kernel.launch(lowering, inputs, [Layout.of_result(result, inputs[0].shape) for result in op.results])
 
 

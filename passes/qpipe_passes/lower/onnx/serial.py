@@ -78,7 +78,7 @@ def in_rows(
         [size for each in stored for size in dynamic_sizes(each.shape)],
         [each.value.type for each in written],
         [size for each in written for size in dynamic_sizes(each.shape)],
-        in_place=True,
+        in_place=len(written),
     )
     return [
         state if state.is_empty else converted(Tensor(value, kept.shape, kept.dtype), state.dtype)

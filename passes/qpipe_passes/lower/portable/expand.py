@@ -8,8 +8,18 @@ from qpipe_dialect.tensors import shape_of, tensor_type
 from qpipe_passes.graph import literal, onnx_op, quantize, transpose
 
 
+def _rms_norm(op: ops.LayerNorm) -> ir.Value:
+    x, column = op.input, tensor_type((*shape_of(op.input)[:-1], 1), np.float32)
+    mean = onnx_op("ReduceMean", [onnx_op("Mul", [x, x], x.type), literal(np.array([-1]))], column)
+    root = onnx_op("Sqrt", [onnx_op("Add", [mean, literal(np.array(op.epsilon, np.float32))], column)], column)
+    return onnx_op("Add", [onnx_op("Mul", [onnx_op("Div", [x, root], x.type), op.scale], x.type), op.bias], x.type)
+
+
 def expand_layer_norm(op: ops.LayerNorm) -> list[ir.Value]:
-    values = onnx_op("LayerNormalization", op.operands[:3], op.input.type, axis=-1, epsilon=op.epsilon)
+    if op.centered:
+        values = onnx_op("LayerNormalization", op.operands[:3], op.input.type, axis=-1, epsilon=op.epsilon)
+    else:
+        values = _rms_norm(op)
     quantization = op.quantization
     scaled = values if op.factors is None else onnx_op("Mul", [values, op.factors], values.type)
     return [values, quantize(scaled, quantization)] if quantization else [values]
