@@ -45,9 +45,8 @@ class Packed:
 
 
 def _results(kind):
-    return {ops.DynamicQuantize: ("codes", "scale", "zero_point"), ops.LayerNorm: ("output", "codes")}.get(
-        kind, ("output",)
-    )
+    several = {ops.DynamicQuantize: ("codes", "scale", "zero_point"), ops.LayerNorm: ("output", "codes")}
+    return several.get(kind, ("output", "updated"))
 
 
 def _operand(value, block, store):
@@ -67,7 +66,7 @@ def _build(one, block, store):
         value = one.fields[name]
         if value is None or name in _results(one.kind):
             given[name] = value and tensor_type(value.shape, value.dtype)
-        elif name == "vectors":
+        elif name in ("vectors", "rotation"):
             given[name] = [_operand(each, block, store) for each in value]
         else:
             is_operand = isinstance(value, Type | np.ndarray | Packed | One)

@@ -213,3 +213,19 @@ def test_attention(draw):
         weights = np.exp(key[batch, head] @ query[batch, token, head] * 0.5 + mask[batch, 0, 0])
         expected[batch, token, head] = weights / weights.sum() @ value[batch, :, head]
     same(evaluate(op | {"output": f32(2, 5, 3, 7)}), expected, 2e-6)
+
+
+def test_causal_attention_turns_pairs_and_keeps_to_its_window(draw):
+    query, key, value, angles = draw(1, 6, 16), draw(1, 6, 8), draw(1, 6, 8), draw(1, 6, 2)
+    op = One(ops.CausalAttention, query=query, key=key, value=value, rotation=[np.cos(angles), np.sin(angles)])
+    queries, keys = (
+        (x[..., :2] + 1j * x[..., 2:]) * np.exp(1j * angles[0, :, None])
+        for x in (query.reshape(6, 4, 4), key.reshape(6, 2, 4))
+    )
+    expected = np.empty((6, 4, 4), np.float32)
+    for token, head in np.ndindex(6, 4):
+        seen = slice(max(token - 2, 0), token + 1), head // 2
+        weights = np.exp((keys[seen] @ queries[token, head].conj()).real * 0.5)
+        expected[token, head] = weights / weights.sum() @ value.reshape(6, 2, 4)[seen]
+    actual = evaluate(op | {"heads": 4, "scale": 0.5, "window": 3, "output": f32(1, 6, 16)})
+    same(actual, expected.reshape(1, 6, 16), 2e-6)

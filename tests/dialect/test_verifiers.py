@@ -9,7 +9,7 @@ from qpipe_dialect.attributes import Qpipe
 from qpipe_dialect.context import first_diagnostic, ir_context
 from qpipe_dialect.records import Quantization, Step, Window
 from qpipe_dialect.verifiers import MAX_INTEGER_DEPTH
-from single_ops import One, Packed, f16, f32, i8, i64, printed, u8, u16
+from single_ops import One, Packed, Type, f16, f32, i8, i64, printed, u8, u16
 
 CODES = Quantization("uint8", 0.5, 3)
 TO_CODES = Step("quantize", quantization=CODES)
@@ -64,6 +64,20 @@ VALID = {
         residual=u8(2, 3),
         epilogue=[Step("mul"), Step("add_residual", quantization=CODES), TO_CODES],
         output=u8(2, 3),
+    ),
+    "causal_attention": One(
+        ops.CausalAttention,
+        query=f32(1, 5, 16),
+        key=f32(1, 5, 8),
+        value=f32(1, 5, 8),
+        rotation=[f32(1, 5, 2), f32(1, 5, 2)],
+        positions=Type((1, 5), "int32"),
+        cache=i8(None, 2, 2, 8),
+        heads=4,
+        scale=0.5,
+        window=0,
+        output=f32(1, 5, 16),
+        updated=i8(None, 2, 2, 8),
     ),
     "max_pool": One(ops.MaxPool, input=i8(1, 8, 6), window=WINDOW, output=i8(1, 4, 6)),
     "layer_norm": One(
@@ -198,6 +212,16 @@ BROKEN = {  # for each op, a rule and the change that breaks it
         ("exactly one step that takes it", {"residual": None}),
         ("the residual must be uint8", {"residual": f32(2, 3)}),
         ("the residual must have shape", {"residual": u8(1, 3)}),
+    ],
+    "causal_attention": [
+        ("tensors are [1, token, width]", {"query": f32(2, 5, 16)}),
+        ("the heads must form groups", {"key": f32(1, 5, 12)}),
+        ("must not be negative", {"window": -1}),
+        ("cosines and sines", {"rotation": [f32(1, 5, 2)]}),
+        ("a tensor must have shape [1, 5, 8]", {"value": f32(1, 4, 8)}),
+        ("a cache has positions and a result", {"positions": None}),
+        ("the cache must have shape [None, 2, 2, 4]", {"cache": f16(None, 2, 2, 8)}),
+        ("positions are int32", {"positions": i64(1, 5)}),
     ],
     "max_pool": [
         ("channels must be fixed", {"input": i8(1, 8, None)}),
