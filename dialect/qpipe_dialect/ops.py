@@ -35,15 +35,19 @@ class Contraction(WithExtras):
     weight: Operand
     input_scale: Operand | None
     input_zero_point: Operand | None
+    input_block = OptionalAttribute[int | None]()
 
     @property
     def is_integer(self) -> bool:
+        """Whether the input holds codes."""
         return dtype_of(self.input).kind != "f"
 
     @property
     def accumulation(self) -> Accumulation:
         """It follows from the operands, so it is not stored."""
         numbers, block = stored_numbers(self.weight), depth_block(self.weight, self.output_axis)
+        if self.input_block:
+            return Accumulation("int8", *numbers, self.input_block, "int32")
         return Accumulation(dtype_of(self.input).name, *numbers, block, "int32" if self.is_integer else "float32")
 
     @property
@@ -97,6 +101,19 @@ class DynamicDequantize(Op, name="dynamic_dequantize"):
     check = verifiers.dynamic_dequantize
 
 
+class RoundBlocks(Op, name="round_blocks"):
+    """Rounds to int8 codes and back, with a scale for each `block` values of the last axis. The last may be short.
+
+    A scale is the block's largest magnitude in this call, times 1 / 127.
+    """
+
+    input: Operand
+    block: int
+    output: Result
+
+    check = verifiers.round_blocks
+
+
 class Gather(Op, name="gather"):
     """Rows of a compressed table, of which only those that are read get decoded."""
 
@@ -112,6 +129,9 @@ class MatMul(Contraction, name="matmul"):
 
     With the optional `quantization`, or a run-time scale and zero point, the input holds codes, and the accumulator
     is an exact int32. The weight's encoding is the constexpr op that defines it.
+
+    With the optional `input_block`, it reads floats and rounds them as `round_blocks` does. Kernels then sum each block
+    in int32, and the scaled sums in float32.
     """
 
     input: Operand

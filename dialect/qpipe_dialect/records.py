@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 MIN_SCALE = 2.0**-60  # keeps the product of two scales, and each reciprocal, a normal float32
+BLOCK_STEP = float(np.float32(1 / 127))  # the scale of a block of activations, as a share of its largest magnitude
 
 
 @dataclass(frozen=True)

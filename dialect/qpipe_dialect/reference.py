@@ -8,7 +8,8 @@ import numpy as np
 from torch_mlir import ir
 
 from qpipe_dialect import ops
-from qpipe_dialect.records import BINARY_STEPS, MIN_SCALE, Quantization, Step, Window
+from qpipe_dialect.blocks import reduce_blocks, spread
+from qpipe_dialect.records import BINARY_STEPS, BLOCK_STEP, MIN_SCALE, Quantization, Step, Window
 from qpipe_dialect.store import WeightStore
 from qpipe_dialect.tensors import shape_of
 from qpipe_dialect.weight_ops import Lookup, integer_parts
@@ -39,6 +40,14 @@ def dynamic_quantize(values: np.ndarray, leading_axes: int) -> list[np.ndarray]:
     codes = np.rint(values * _leading(reciprocal, values.ndim)) + _leading(zero_point, values.ndim)
     # A NaN has no code. It makes the scale NaN, and so all the values.
     return [np.nan_to_num(codes).clip(0, 255).astype(np.uint8), scale, np.nan_to_num(zero_point).astype(np.uint8)]
+
+
+def round_blocks(values: np.ndarray, size: int) -> np.ndarray:
+    block = (*[1] * (values.ndim - 1), size)
+    scale = np.maximum(reduce_blocks(np.maximum, np.abs(values), block) * BLOCK_STEP, np.float32(MIN_SCALE))
+    scale = spread(scale, values.shape, block)
+    with np.errstate(invalid="ignore"):
+        return np.rint(values * (1 / scale)) * scale
 
 
 def _sigmoid(x: np.ndarray) -> np.ndarray:
@@ -94,7 +103,8 @@ def _convolve(x: np.ndarray, weight: np.ndarray, window: Window, groups: int) ->
 
 
 def _contraction(op: ops.MatMul | ops.Conv, value_of: Lookup) -> np.ndarray:
-    x, multiplier = value_of(op.input).astype(np.float64), np.ones((), np.float32)  # float64 holds any int32 exactly
+    x = round_blocks(value_of(op.input), op.input_block) if op.input_block else value_of(op.input)
+    x, multiplier = x.astype(np.float64), np.ones((), np.float32)  # float64 holds any int32 exactly
     if op.is_integer:
         quantization = op.quantization
         if quantization:
@@ -180,6 +190,8 @@ def evaluate(op: ir.OpView, value_of: Lookup, store: WeightStore) -> list[np.nda
             codes = value_of(op.codes).astype(np.float32)
             scale, zero_point = (_leading(value_of(each), codes.ndim) for each in (op.scale, op.zero_point))
             return [(codes - zero_point) * scale]
+        case ops.RoundBlocks():
+            return [round_blocks(value_of(op.input), op.block)]
         case ops.BatchMatMul():
             return [_batch_matmul(op, value_of)]
         case ops.Elementwise():

@@ -11,7 +11,7 @@ from torch_mlir import ir
 from qpipe_dialect.records import BINARY_STEPS, RESIDUAL_STEPS, STEP_NUMBERS, Step, Window
 from qpipe_dialect.rules import need, need_quantization, need_shape, need_type, whole_numbers
 from qpipe_dialect.tensors import Shape, dtype_of, heads_first, shape_of, static_shape
-from qpipe_dialect.weight_ops import integer_form
+from qpipe_dialect.weight_ops import integer_block, integer_form
 
 if TYPE_CHECKING:
     from qpipe_dialect import ops
@@ -51,6 +51,14 @@ def dynamic_dequantize(op: ops.DynamicDequantize) -> None:
     _run_time_parameters(op.codes, op.scale, op.zero_point, 0)
     need_type(op.output, None, "the result")
     need_shape(op.output, shape_of(op.codes), "the result")
+
+
+def round_blocks(op: ops.RoundBlocks) -> None:
+    need(op.block > 0, "the block must be positive")
+    need(shape_of(op.input) and shape_of(op.input)[-1], "the last axis must be fixed")
+    for value, what in (op.input, "the input"), (op.output, "the result"):
+        need_type(value, None, what)
+    need_shape(op.output, shape_of(op.input), "the result")
 
 
 def gather(op: ops.Gather) -> None:
@@ -102,6 +110,9 @@ def _contraction(op: ops.Contraction, depth: int, output_axis: int, shared_axes:
         _run_time_parameters(op.input, op.input_scale, op.input_zero_point, shared_axes)
     need_type(op.weight, None, "the weight")
     _epilogue(op, op.vectors, op.residual)
+    if op.input_block is not None:
+        fits = not op.is_integer and op.input_block == integer_block(op.weight, output_axis)
+        need(fits, "input_block needs a float input, and a matrix of int8 numbers with scales in such blocks")
     if op.is_integer:
         need(dtype_of(op.input).itemsize == 1, "an integer accumulator takes 8-bit input")
         need(

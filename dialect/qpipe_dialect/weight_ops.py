@@ -15,6 +15,9 @@ from qpipe_dialect.tensors import Shape, dtype_of, shape_of, static_shape
 
 Lookup = Callable[[ir.Value], np.ndarray]
 
+BLOCK_RUN = 32  # codes of any width fill whole bytes of a dot product's lanes in so many steps
+LONGEST_BLOCK = 256
+
 
 class Weight(Op, name="weight"):
     """A tensor in the weight store. With the optional `bits`, the store holds it packed."""
@@ -194,6 +197,32 @@ def integer_form(weight: ir.Value, output_axis: int) -> bool:
     if dtype_of(op.codes).kind == "f":
         return op.zero_point is None and op.mask is None and integer_form(op.codes, output_axis)
     return dtype_of(op.codes).itemsize == 1
+
+
+def is_signed_bytes(op: object) -> bool:
+    """Whether an op only scales stored int8 codes."""
+    if not isinstance(op, AffineDequantize) or op.zero_point is not None or op.mask is not None:
+        return False
+    return isinstance(op.codes.owner, Weight) and dtype_of(op.codes) == np.int8
+
+
+def integer_block(weight: ir.Value, output_axis: int) -> int | None:
+    """For a matrix of int8 numbers times scales: the steps along the depth over which sums can stay integer.
+
+    The numbers are signed codes, or the entries of one int8 table.
+    """
+    op = weight.owner
+    if not isinstance(op, AffineDequantize) or len(shape_of(weight)) != 2:
+        return None
+    if isinstance(look_up := op.codes.owner, LutToDense) and op.zero_point is None and op.mask is None:
+        op = look_up.table.owner
+        is_one_table = static_shape(look_up.table) == (1, 1, 2**look_up.bits, 1)
+        if not (is_one_table and isinstance(look_up.indices.owner, Weight) and is_signed_bytes(op)):
+            return None
+        if static_shape(op.scale) != (1, 1, 1, 1):
+            return None
+    block = depth_block(weight, output_axis) or BLOCK_RUN
+    return block if is_signed_bytes(op) and block % BLOCK_RUN == 0 and block <= LONGEST_BLOCK else None
 
 
 def integer_parts(weight: ir.Value, output_axis: int, value_of: Lookup) -> tuple[np.ndarray, np.ndarray]:

@@ -44,7 +44,11 @@ def changes_at(rung: str, recipe: Recipe, node: Node) -> Changes:
         case "8 bits":
             return raised
         case "run-time scales":
-            return raised | ({"activations": "dynamic"} if float_input and scales != "dynamic" and node.weight else {})
+            return raised | (
+                {"activations": "dynamic"}
+                if float_input and scales not in ("dynamic", "blocks") and node.weight
+                else {}
+            )
         case "float input":
             return raised | float_input
         case "float16":

@@ -82,6 +82,10 @@ def multiplies(op: ir.OpView) -> int:
     return _count(result) * _count([source[0 if isinstance(op, onnx_ops.Gemm) and op.trans_a else -1]])
 
 
+def _is_integer(op: ir.OpView) -> bool:
+    return dtype_of(op.operands[0]).kind != "f" or (isinstance(op, ops.MatMul) and bool(op.input_block))
+
+
 def summarize(program: Program) -> Summary:
     skips = tuple(
         Skip("weight" if isinstance(op, FloatWeight) else "node", node_name(op), reason)
@@ -90,7 +94,7 @@ def summarize(program: Program) -> Summary:
     )
     skips += tuple(Skip("float32", node_name(op), reason) for op in program.all_ops() if (reason := read(op, FLOAT32)))
     fused = pipeline.run(program, "fuse")  # counts what will really run
-    counts = [(multiplies(op), dtype_of(op.operands[0]).kind != "f") for op in fused.all_ops() if multiplies(op)]
+    counts = [(multiplies(op), _is_integer(op)) for op in fused.all_ops() if multiplies(op)]
     return Summary(
         read(program.module, header.SOURCE_BYTES, 0),
         sum(array.nbytes for array in program.store.values()),

@@ -21,6 +21,7 @@ _WEIGHTS = {name: options for encoding in ENCODINGS.values() for name, options i
 _INT8 = _WEIGHTS["w8"]
 PRESETS: dict[str, tuple[WeightOptions, ActivationOptions]] = {
     **{name: (_WEIGHTS[name], ActivationOptions()) for name in sorted(_WEIGHTS)},
+    "w4a8": (WeightOptions("blocks", bits=4), ActivationOptions("blocks")),
     "w8a8": (_INT8, ActivationOptions("auto")),
     "w8a8-dynamic": (_INT8, ActivationOptions("dynamic")),
 }
@@ -217,8 +218,7 @@ class Recipe:
     def _options(self, node: Node) -> _Options:
         options, weights = self._common, self._common.weights
         if node.op_type == "Gather" and PRESETS[self.base][0].encoding.quantizes and weights.encoding.quantizes:
-            # With fewer bits, or one scale a row, a table that is also the output layer ruins a language model.
-            options = replace(options, weights=replace(_INT8, min_size=weights.min_size, prune=weights.prune))
+            options = replace(options, weights=weights.encoding.for_embeddings(weights))
         applying = (override for override in self._overrides if override.applies(node))
         for override in sorted(applying, key=lambda each: each.name is not None):  # a name beats an op type
             options = options.changed(override.changes)

@@ -70,7 +70,7 @@ def _with_bias(op: ir.OpView) -> ir.OpView:
 
 
 def _quantized(values: list[ir.Value]) -> str | None:
-    found = (op for op in map(producer, values) if isinstance(op, ops.Quantize | ops.DynamicQuantize))
+    found = (op for op in map(producer, values) if isinstance(op, ops.Quantize | ops.DynamicQuantize | ops.RoundBlocks))
     return next((name_of(op.input) for op in found), None)
 
 
@@ -104,7 +104,7 @@ def find_sites(exact: Program, compressed: Program) -> list[Site]:
         values = list(_upstream(defining_op(known[name]), borders - {name_of(op.result)}))
         makers = [producer(value) for value in values]
         static = next((each.quantization for each in makers if isinstance(each, ops.Dequantize)), None)
-        dynamic = any(isinstance(each, ops.DynamicDequantize) for each in makers)
+        dynamic = any(isinstance(each, ops.DynamicDequantize | ops.RoundBlocks) for each in makers)
         scales = "dynamic" if dynamic else "static" if static else "none"
         before, weight = _weight(exact, list(filter(is_tensor, op.operands))), _weight(compressed, values)
         if weight is None and scales == "none":

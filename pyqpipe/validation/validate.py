@@ -29,7 +29,7 @@ from pyqpipe.validation.quality import MAX_ACCURACY_LOSS, Quality, Thresholds
 from pyqpipe.validation.report import Agreement, CompilerVerdict, EndToEnd, Report, TargetReport
 from qpipe_dialect.context import ir_context
 from qpipe_dialect.errors import Error
-from qpipe_dialect.ops import DynamicQuantize, Quantize
+from qpipe_dialect.ops import DynamicQuantize, Quantize, RoundBlocks
 from qpipe_dialect.tensors import dtype_of, is_tensor
 from qpipe_passes.graph import is_constant
 from qpipe_passes.onnx_ops import DynamicQuantizeLinear, QuantizeLinear
@@ -37,7 +37,7 @@ from qpipe_passes.onnx_ops import DynamicQuantizeLinear, QuantizeLinear
 Outputs = dict[str, np.ndarray]
 
 OP_SAMPLES = 8  # a fault in an op shows on any input, and returning every tensor is slow
-_QUANTIZES = Quantize | DynamicQuantize | QuantizeLinear | DynamicQuantizeLinear
+_QUANTIZES = Quantize | DynamicQuantize | RoundBlocks | QuantizeLinear | DynamicQuantizeLinear
 
 
 class _Run:

@@ -16,6 +16,7 @@ from qpipe_passes.encodings.base import Encoding, WeightOptions, WeightPlan
 from qpipe_passes.encodings.parts import Encoded, Parts, Readers, extent, masked
 from qpipe_passes.numerics.affine import Codes, encode, weight_parameters
 from qpipe_passes.numerics.gptq import Feedback
+from qpipe_passes.numerics.palettes import TABLE_BITS
 
 BLOCK = 32
 
@@ -29,8 +30,8 @@ class Affine(Encoding):
     takes_smoothing = True
 
     def check(self, options: WeightOptions) -> None:
-        bits = options.bits
-        need(bits in self.widths, f'affine codes have 2, 4 or 8 bits. For {bits}, use method = "palettize".')
+        bits, other = options.bits, "palettize" if options.bits in TABLE_BITS else "blocks"
+        need(bits in self.widths, f'affine codes have 2, 4 or 8 bits. For {bits}, use method = "{other}".')
 
     def picks_blocks(self, options: WeightOptions) -> bool:
         return options.granularity is None

@@ -42,7 +42,7 @@ class WeightOptions:
 
     method: str = "none"
     rounding: Literal["auto", "nearest", "gptq"] = "auto"
-    bits: Literal[1, 2, 3, 4, 6, 8] = 8
+    bits: Literal[1, 2, 3, 4, 5, 6, 7, 8] = 8
     granularity: Literal["tensor", "channel", "block"] | None = None
     block_size: Annotated[int, 1, 2**31] | None = None  # values that share a scale, or channels that share a table
     symmetric: bool = True
@@ -153,6 +153,10 @@ class Encoding:
 
     def takes_gptq(self, options: WeightOptions) -> bool:
         return self.quantizes
+
+    def for_embeddings(self, options: WeightOptions) -> WeightOptions:
+        """With few bits, or one scale a row, a table that is also the output layer ruins a language model."""
+        return WeightOptions("affine", min_size=options.min_size, prune=options.prune)
 
     def picks_blocks(self, options: WeightOptions) -> bool:
         """Whether the readers decide between a scale for each channel and one for each block."""

@@ -38,19 +38,6 @@ def _nearest(values: np.ndarray) -> np.ndarray:
     return sum((values > middle for middle in _MIDDLES), np.zeros(values.shape, np.uint8))
 
 
-def _by_gptq(weight: np.ndarray, scales: np.ndarray, kept: np.ndarray | None, feedback: Feedback) -> np.ndarray:
-    layout, shape = feedback.layout, weight.shape
-    steps, mask = layout.arrange(scales, shape), layout.arrange(np.array(True) if kept is None else kept, shape)
-    indices = np.empty(steps.shape, np.uint8)
-
-    def rounder(place: int, values: np.ndarray) -> np.ndarray:
-        indices[:, place] = nearest = _nearest(values * mask[:, place] / steps[:, place])
-        return TABLE[nearest] * steps[:, place]
-
-    feedback.run(weight, rounder)
-    return layout.restore(indices, shape)
-
-
 class NormalFloat(Encoding):
     name = "nf4"
     presets = MappingProxyType({"nf4": WeightOptions(name, bits=4)})
@@ -74,7 +61,9 @@ class NormalFloat(Encoding):
     ) -> Encoded:
         scale, _ = weight_parameters(left := masked(weight, kept), plan.block, _TERNARY)
         scales = spread(scale, weight.shape, plan.block).astype(np.float32)
-        indices = _by_gptq(weight, scales, kept, feedback) if feedback else _nearest(left / scales)
+        indices = (
+            feedback.scaled_indices(weight, scales, TABLE, _nearest, kept) if feedback else _nearest(left / scales)
+        )
         return Encoded(indices if kept is None else (indices - _ZERO) % 16, kept, scale)
 
     def decoding_ops(self, parts: Parts, plan: WeightPlan, encoded: Encoded) -> ir.Value:

@@ -52,6 +52,7 @@ class Palettes(Encoding):
 
     def check(self, options: WeightOptions) -> None:
         table, vectors = options.table, options.vector_size > 1
+        need(options.bits in self.widths, f'no table has {options.bits} bits. Use method = "blocks".')
         need(table != "custom" or options.function, 'table = "custom" needs a function. Give one through the API.')
         need(table != "uniform" or not vectors, 'a uniform table cannot hold vectors. Use table = "kmeans".')
         need(options.table_group % options.vector_size == 0, "vector_size must divide a table's channels (block_size).")

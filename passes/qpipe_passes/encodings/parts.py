@@ -31,6 +31,7 @@ class Encoded:
     scale: np.ndarray | None = None
     zero_point: np.ndarray | None = None
     tables: Tables | None = None
+    channel_scale: np.ndarray | None = None  # of `scale`, where that holds codes
 
 
 @dataclass(frozen=True)

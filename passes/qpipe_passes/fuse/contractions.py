@@ -13,7 +13,7 @@ from qpipe_dialect import ops
 from qpipe_dialect.records import Quantization, Step
 from qpipe_dialect.tensors import dtype_of, shape_of, static_shape, tensor_type
 from qpipe_dialect.verifiers import MAX_INTEGER_DEPTH
-from qpipe_dialect.weight_ops import integer_form
+from qpipe_dialect.weight_ops import integer_block, integer_form
 from qpipe_passes import onnx_ops
 from qpipe_passes.base import Pass
 from qpipe_passes.dynamic import separable_axes
@@ -22,6 +22,7 @@ from qpipe_passes.fuse.transposed import Phases
 from qpipe_passes.graph import (
     before,
     codes_of,
+    defining_op,
     inverse,
     literal,
     onnx_op,
@@ -81,10 +82,20 @@ def _input(program: Program, contraction: Contraction) -> tuple[ir.Value, Quanti
     return contraction.input, None, {}
 
 
+def _input_block(contraction: Contraction) -> int | None:
+    """If the fused op can round its input itself."""
+    rounding = producer(contraction.input)
+    if not isinstance(rounding, ops.RoundBlocks) or contraction.op.trans_a:
+        return None
+    return rounding.block if rounding.block == integer_block(contraction.weight, contraction.output_axis) else None
+
+
 def _fuse(program: Program, contraction: Contraction, links: list[Link]) -> ir.Value:
     op, shape = contraction.op, shape_of(contraction.op.result)
     order = channels_last(len(shape)) if isinstance(op, onnx_ops.Convolution) else tuple(range(len(shape)))
     source, quantization, parameters = _input(program, contraction)
+    if block := _input_block(contraction):
+        source = defining_op(source).operands[0]
     source = transpose(source, (1, 0) if op.trans_a else order)
     dtype = dtype_of(links[-1].op.result if links else op.result)
     weight, sizes, groups = contraction.weight, [shape[axis] for axis in order], op.group
@@ -104,7 +115,7 @@ def _fuse(program: Program, contraction: Contraction, links: list[Link]) -> ir.V
         fused = ops.Conv(*operands, window, groups, result, epilogue=steps, **parameters)
     else:
         fused = ops.MatMul(*operands, result, epilogue=steps, transposed=contraction.output_axis == 0, **parameters)
-    fused.quantization = quantization
+    fused.quantization, fused.input_block = quantization, block
     return transpose(phases.interleave(fused.output) if phases else fused.output, inverse(order))
 
 

@@ -5,7 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
-from qpipe_dialect.records import BINARY_STEPS, MIN_SCALE, Quantization, Step
+from qpipe_dialect.records import BINARY_STEPS, BLOCK_STEP, MIN_SCALE, Quantization, Step
 from qpipe_passes.lower import functions
 from qpipe_passes.lower.expr import Expr, Index, Operand, intrinsic, maximum, minimum, product, select
 
@@ -63,6 +63,16 @@ def quantize_at_run_time(x: Expr, scale: Expr, zero_point: Expr) -> Expr:
     return (_rounded(x, 1.0 / scale, 0.0 - zero, 255.0 - zero).view(np.int32) + zero_point.astype(np.int32)).astype(
         np.uint8
     )
+
+
+def block_scale(peak: Expr) -> Expr:
+    """From a block's largest magnitude. A NaN stays one."""
+    return maximum(MIN_SCALE, peak * BLOCK_STEP)
+
+
+def block_codes(x: Expr, scale: Expr) -> Expr:
+    """As int32."""
+    return _rounded(x, 1.0 / scale, -127.0, 127.0).view(np.int32) << 24 >> 24
 
 
 def dequantize(codes: Expr, quantization: Quantization) -> Expr:

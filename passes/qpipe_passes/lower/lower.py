@@ -33,6 +33,7 @@ _LINALG: dict[type, Callable[..., Tensor | list[Tensor]]] = {
     ops.Dequantize: quantization.lower_conversion,
     ops.DynamicQuantize: quantization.lower_dynamic_quantize,
     ops.DynamicDequantize: quantization.lower_dynamic_dequantize,
+    ops.RoundBlocks: quantization.lower_round_blocks,
     ops.Elementwise: quantization.lower_elementwise,
     ops.BatchMatMul: contraction.lower_batch_matmul,
     ops.Gather: constants.lower_gather,

@@ -19,6 +19,7 @@ from qpipe_passes.lower.epilogue import ADD_ROW_SUMS, ADD_ROW_ZERO_POINTS, MUL_R
 from qpipe_passes.lower.expr import Expr, unravel
 from qpipe_passes.lower.functions import ROUNDER
 from qpipe_passes.lower.portable.constants import reader
+from qpipe_passes.lower.portable.quantization import round_blocks
 from qpipe_passes.lower.state import Lowering
 from qpipe_passes.lower.tensor import Tensor, elementwise
 
@@ -31,6 +32,7 @@ Epilogue = tuple[tuple[Step, ...], tuple[Tensor, ...]]  # steps, and the extra o
 @dataclass(frozen=True)
 class Weights(Matrix, ABC):
     dtype: ClassVar[np.dtype]  # of the numbers
+    total_type: ClassVar[np.dtype] = np.dtype(np.float32)  # of what the epilogue starts from
 
     lowering: Lowering
     accumulation: Accumulation
@@ -115,7 +117,7 @@ class FloatWeights(Weights):
 class Int8Weights(Weights):
     """Less their zero point, the weights are `codes + offsets`: an offset makes a channel fit int8."""
 
-    dtype = np.dtype(np.int8)
+    dtype, total_type = np.dtype(np.int8), np.dtype(np.int32)
 
     codes: np.ndarray
     offsets: np.ndarray
@@ -187,7 +189,19 @@ class Int8Weights(Weights):
         return (*corrections, *steps), (*vectors, *extras)
 
 
-_KINDS: tuple[type[Weights], ...] = (FloatWeights, Int8Weights)
+@dataclass(frozen=True)
+class BlockWeights(FloatWeights):
+    """Both operands have a scale for each block. The portable lowering multiplies the scaled values, in float32."""
+
+    @staticmethod
+    def serves(accumulation: Accumulation) -> bool:
+        return accumulation.accumulator == "int32" and accumulation.input == "int8" and accumulation.block > 0
+
+    def rows(self, source: Tensor) -> Tensor:
+        return round_blocks(source, self.accumulation.block)
+
+
+_KINDS: tuple[type[Weights], ...] = (FloatWeights, Int8Weights, BlockWeights)
 
 
 def weights_of(lowering: Lowering, op: ops.Contraction, accumulation: Accumulation | None = None) -> Weights:

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 from torch_mlir import ir
 
+from qpipe_dialect.blocks import spread
 from qpipe_dialect.tensors import dtype_of
-from qpipe_dialect.weight_ops import CONSTEXPR, AffineDequantize, Cast, LutToDense, SparseToDense
+from qpipe_dialect.weight_ops import CONSTEXPR, AffineDequantize, Cast, LutToDense, SparseToDense, is_signed_bytes
 from qpipe_passes.graph import producer
 from qpipe_passes.lower.contraction import varying
 from qpipe_passes.lower.matrices import Weights
@@ -101,3 +102,34 @@ def indices(weights: Weights) -> Indices | str | None:
     numbers = np.arange(math.prod(tables.shape[:-2]), dtype=np.int32).reshape(tables.shape[:-2])
     parts = tables.reshape(-1, 2**op.bits), weights.by_channel(numbers, op.block), channel_scales, block_scales
     return Indices(op.bits, weights.arrange(weights.array(op.indices)), *parts)
+
+
+@dataclass(frozen=True)
+class Levels:
+    """A weight that has an `integer_block`: `table[indices] * (block_scales * channel_scales)`."""
+
+    indices: np.ndarray  # [group, column, depth]
+    table: np.ndarray  # int8
+    block_scales: np.ndarray  # [group, column, block], as floats or as int8 codes
+    channel_scales: np.ndarray  # [group, column, 1]
+
+
+def levels(weights: Weights) -> Levels:
+    op = weights.op.weight.owner
+    if isinstance(look_up := producer(op.codes), LutToDense):
+        coded, found = look_up.table.owner, weights.array(look_up.indices)
+        table, factor = weights.array(coded.codes).reshape(-1), np.float32(weights.array(coded.scale).item())
+    else:
+        half = 2 ** (weights.accumulation.weight_bits - 1)
+        found, table = weights.array(op.codes).view(np.uint8) + np.uint8(half), np.arange(-half, half).astype(np.int8)
+        factor = np.float32(1)
+    coded, axis = op.scale.owner, weights.op.output_axis
+    if is_signed_bytes(coded) and varying(outer := weights.array(coded.scale), 2) <= {axis}:
+        scales = weights.array(coded.codes)
+        factors = factor * spread(outer, scales.shape, coded.block).astype(np.float32)
+    else:
+        scales, factors = weights.array(op.scale), np.full((1, 1), factor)
+    factors = np.broadcast_to(factors, scales.shape).take([0], 1 - axis)
+    shape = 1, weights.columns, -(-weights.depth // weights.accumulation.block)
+    by_block = np.broadcast_to(weights.by_channel(scales, op.block), shape)
+    return Levels(weights.arrange(found), table, by_block, weights.by_channel(factors, op.block))

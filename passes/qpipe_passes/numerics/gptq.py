@@ -107,6 +107,26 @@ class Feedback:
         self.run(weight, rounder)
         return self.layout.restore(result, self.shape)
 
+    def scaled_indices(
+        self,
+        weight: np.ndarray,
+        scales: np.ndarray,
+        table: np.ndarray,
+        nearest: Callable[[np.ndarray], np.ndarray],
+        kept: np.ndarray | None = None,
+    ) -> np.ndarray:
+        """Into one `table`, whose entries `scales` multiply. `nearest` gives the index of an entry."""
+        steps = self.layout.arrange(scales, self.shape)
+        mask, result = None if kept is None else self.layout.arrange(kept, self.shape), np.empty(steps.shape, np.uint8)
+
+        def rounder(place: int, values: np.ndarray) -> np.ndarray:
+            values = values if mask is None else values * mask[:, place]
+            result[:, place] = found = nearest(values / steps[:, place])
+            return table[found] * steps[:, place]
+
+        self.run(weight, rounder)
+        return self.layout.restore(result, self.shape)
+
     def indices(self, weight: np.ndarray, tables: np.ndarray, axis: int, kept: np.ndarray | None) -> np.ndarray:
         """`tables` is [vector of channels along `axis`, entry, channel]. What is not kept takes entry 0."""
         tables, channels, (vectors, _, length) = tables.astype(np.float64), self.shape[axis], tables.shape

@@ -25,6 +25,7 @@ from qpipe_passes.plan.nodes import node_of, plannable_nodes
 from qpipe_passes.plan.options import ActivationOptions, Choices
 from qpipe_passes.plan.ranges import is_fake_quantized, statistics_of, why_no_range
 from qpipe_passes.plan.records import (
+    BLOCKS,
     COVERED_BY,
     DYNAMIC,
     GROUPS,
@@ -66,7 +67,13 @@ def _why_no_product(op: onnx_ops.Contraction, options: ActivationOptions) -> str
             "both operands are computed at run time, as in attention, where float is faster and more exact on CPUs "
             "(set `products = true` to quantize them)"
         )
-    return "run-time scales need a constant weight" if options.scales == "dynamic" else why_not_batched(op)
+    return why_not_batched(op) if options.needs_statistics else "run-time scales need a constant weight"
+
+
+def _why_no_blocks(contraction: Contraction) -> str | None:
+    if isinstance(contraction.op, onnx_ops.Convolution) or contraction.op.trans_a:
+        return "scales in blocks are for the rows of a matmul"
+    return "its input is constant" if is_constant(contraction.input) else None
 
 
 class _Planner:
@@ -88,6 +95,8 @@ class _Planner:
             return reason
         if chain is None:
             return "it is inside an If or a Loop, where activations stay float"
+        if isinstance(chain, Contraction) and options.scales == "blocks":
+            return _why_no_blocks(chain)
         if isinstance(chain, Contraction) and (reason := _why_not_quantized(chain, choices)):
             return reason
         return self.why_no_range(*coded_operands(chain)) if options.needs_statistics else None
@@ -190,7 +199,8 @@ class PlanActivations(Pass):
             write(op, SKIP, reason := planner.why_not(op, options, choices))
             is_dynamic = options.scales == "dynamic" or read(op, DYNAMIC) is not None
             write(op, DYNAMIC, separable_axes(op) if is_dynamic and reason is None else None)
-            if reason is None and not is_dynamic:
+            write(op, BLOCKS, (options.scales == "blocks" and reason is None) or None)
+            if reason is None and not is_dynamic and options.scales != "blocks":
                 integer[planner.candidates.multiplying[op]] = options.fake_quantization
         planner.place(integer)
         planner.record()

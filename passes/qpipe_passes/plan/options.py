@@ -8,7 +8,8 @@ from qpipe_passes.encodings.base import WeightOptions
 
 @dataclass(frozen=True)
 class ActivationOptions:
-    scales: Literal["auto", "static", "dynamic", "none"] = "none"  # auto: static, but dynamic where that would hurt
+    # auto: static, but dynamic where that would hurt. blocks: a run-time scale for each of the weight's blocks
+    scales: Literal["auto", "static", "dynamic", "blocks", "none"] = "none"
     observer: Literal["minmax", "percentile", "entropy", "mse"] = "minmax"
     percentile: Annotated[float, 50, 100] = 99.999
     symmetric: bool = False

@@ -16,7 +16,7 @@ from qpipe_passes.program import Program
 
 
 def is_fake_quantized(value: ir.Value) -> bool:
-    return isinstance(producer(value), ops.Dequantize | ops.DynamicDequantize)
+    return isinstance(producer(value), ops.Dequantize | ops.DynamicDequantize | ops.RoundBlocks)
 
 
 def why_no_range(statistics: Mapping[str, Statistics], *values: ir.Value) -> str | None:

@@ -8,6 +8,7 @@ from qpipe_passes.program import Program
 GROUPS = "qpipe.groups"  # on the function: the parameters of each group, by its name
 OPERANDS = "qpipe.operands"  # on a node: for each operand, the group that quantizes it, or unit
 DYNAMIC = "qpipe.dynamic"  # on a node: its input takes a run-time scale for each position along this many first axes
+BLOCKS = "qpipe.blocks"  # on a node: its input takes a run-time scale for each block of its weight
 RESULT = "qpipe.result"  # on a node: the group that quantizes its result for all users
 COVERED_BY = (
     "qpipe.covered_by"  # on a node: the tensor whose one fake quantization stands for that of this node's result too

@@ -8,10 +8,12 @@ from torch_mlir import ir
 
 from qpipe_dialect import ops
 from qpipe_dialect.attributes import read, write
+from qpipe_dialect.weight_ops import integer_block
 from qpipe_passes.base import Pass
 from qpipe_passes.dynamic import dynamic_quantize
-from qpipe_passes.graph import before, dequantize, name_of, quantize, set_name
-from qpipe_passes.plan.records import DYNAMIC, OPERANDS, RESULT, Groups
+from qpipe_passes.graph import SKIP, before, dequantize, name_of, quantize, set_name
+from qpipe_passes.patterns import find_contractions
+from qpipe_passes.plan.records import BLOCKS, DYNAMIC, OPERANDS, RESULT, Groups
 from qpipe_passes.program import Program
 
 
@@ -43,6 +45,13 @@ class InsertPairs(Pass):
             fake = ops.DynamicDequantize(codes, scale, zero_point, value.type).output
             return named(name_of(value) or "input", codes=codes, scale=scale, zero_point=zero_point, rounded=fake)
 
+        for each in find_contractions(program) if any(read(op, BLOCKS) for op in program.ops()) else ():
+            if read(each.op, BLOCKS) and (block := integer_block(each.weight, each.output_axis)):
+                with before(each.op):
+                    rounded = ops.RoundBlocks(each.input, block, each.input.type).output
+                each.op.operands[0] = named(name_of(each.input) or "input", rounded=rounded)
+            elif read(each.op, BLOCKS):
+                write(each.op, SKIP, "its weight is not signed integers in blocks of 32 to 256, without zero points")
         for op, following in pairwise(program.ops()):
             if (leading_axes := read(op, DYNAMIC)) is not None:
                 with before(op):
@@ -55,5 +64,5 @@ class InsertPairs(Pass):
                 with before(following, like=op):
                     fake = pair(op.result, group)
                 op.result.replace_all_uses_except(fake, fake.owner.input.owner.operation)
-            for attribute in (OPERANDS, DYNAMIC, RESULT):
+            for attribute in (OPERANDS, DYNAMIC, BLOCKS, RESULT):
                 write(op, attribute, None)

@@ -29,6 +29,7 @@ from qpipe_passes.graph import (
     transpose,
 )
 from qpipe_passes.op_table import PassThrough
+from qpipe_passes.plan.ranges import is_fake_quantized
 from qpipe_passes.program import Program
 
 FLOAT32 = "qpipe.float32"  # on a node: why it does not compute in float16
@@ -188,6 +189,6 @@ class ComputeFloat16(Pass):
             raise Error(f"compute-float16 cannot skip {unknown!r}: the model has none. {suggest(unknown, kinds)}")
         narrower = _Narrower(program)
         for op in nodes:
-            if any(isinstance(producer(value), ops.Dequantize | ops.DynamicDequantize) for value in op.operands):
+            if any(map(is_fake_quantized, op.operands)):
                 raise Error(f"{node_name(op)} has quantized activations, so it cannot compute in float16. Choose one.")
             narrower.visit(op, skip)

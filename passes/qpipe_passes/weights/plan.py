@@ -107,7 +107,8 @@ def _decide(program: Program, op: FloatWeight, choices: Choices) -> WeightPlan |
         return f"it is {dtype_of(op.output)}, and only float32 is compressed"
     # A convolution uses each weight many times, so even a small one gains from integers.
     gains = any(
-        isinstance(use.op, onnx_ops.Conv) and choices.activations_for(use.node).scales != "none" for use in uses
+        isinstance(use.op, onnx_ops.Conv) and choices.activations_for(use.node).scales not in ("none", "blocks")
+        for use in uses
     )
     least = options.min_size if options.min_size is not None else 0 if gains else MIN_SIZE
     if size <= least:

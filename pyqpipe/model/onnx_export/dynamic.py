@@ -7,7 +7,7 @@ import onnx_ir
 
 from pyqpipe.model.onnx_export.builder import Builder
 from qpipe_dialect import ops
-from qpipe_dialect.records import MIN_SCALE
+from qpipe_dialect.records import BLOCK_STEP, MIN_SCALE
 from qpipe_dialect.tensors import shape_of
 from qpipe_passes.graph import node_name
 
@@ -49,3 +49,16 @@ def dynamic_dequantize(builder: Builder, op: ops.DynamicDequantize, operands: Se
     scale, zero_point = (lined_up(builder, each, leading, rank) for each in operands[1:])
     steps = builder.apply("Sub", as_float(builder, operands[0]), as_float(builder, zero_point))
     return builder.apply("Mul", steps, scale)
+
+
+def round_blocks(builder: Builder, op: ops.RoundBlocks, values: onnx_ir.Value) -> onnx_ir.Value:
+    apply, length = builder.apply, shape_of(op.input)[-1] or 0
+    last, spare = builder.tensor("axes", [-1]), -length % op.block
+    padded = apply("Pad", values, builder.tensor("pads", [0, spare]), None, last) if spare else values
+    blocks = apply("Reshape", padded, builder.tensor("shape", [-1, op.block]))
+    step, floor, zero = (builder.tensor("number", number, np.float32) for number in (BLOCK_STEP, MIN_SCALE, 0))
+    nan = apply("ReduceSum", apply("Mul", blocks, zero), last)  # ReduceMax may pass over one
+    scale = apply("Add", apply("Max", apply("Mul", apply("ReduceMax", apply("Abs", blocks), last), step), floor), nan)
+    rounded = apply("Mul", apply("Round", apply("Mul", blocks, apply("Reciprocal", scale))), scale)
+    rounded = apply("Reshape", rounded, apply("Shape", padded), allowzero=1)
+    return apply("Slice", rounded, *(builder.tensor("end", [end]) for end in (0, length)), last) if spare else rounded

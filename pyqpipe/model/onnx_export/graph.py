@@ -12,7 +12,7 @@ from torch_mlir.dialects import torch
 from pyqpipe.model import header
 from pyqpipe.model.onnx_export import attention
 from pyqpipe.model.onnx_export.builder import Builder
-from pyqpipe.model.onnx_export.dynamic import dynamic_dequantize, dynamic_quantize
+from pyqpipe.model.onnx_export.dynamic import dynamic_dequantize, dynamic_quantize, round_blocks
 from pyqpipe.model.onnx_export.weights import WeightExporter, least_opset
 from pyqpipe.session.signature import TensorSpec
 from qpipe_dialect import ops
@@ -99,6 +99,8 @@ class Exporter:
             return [dynamic_dequantize(self.builder, op, [self.values[each] for each in op.operands])]
         if isinstance(op, ops.CausalAttention):
             return [attention.causal_attention(self.builder, op, self.operands(op))]
+        if isinstance(op, ops.RoundBlocks):
+            return [round_blocks(self.builder, op, self.values[op.input])]
         if isinstance(op, onnx_ops.OnnxOp):
             return self.onnx_op(op)
         raise Error(f"{name} is a {kind(op)}, which has no form in ONNX. Use the model from before the fuse stage.")

@@ -72,7 +72,7 @@ def test_none_also_stops_pruning():
 @pytest.mark.parametrize("preset", sorted(PRESETS.keys() - {"float", "fp16"}))
 def test_presets_keep_embeddings_at_eight_bits(preset):
     options = Recipe.of(preset.upper()).weights_for(TABLE)
-    assert (options.method, options.bits) == ("affine", 8)
+    assert (options.method, options.bits) == ("blocks" if preset == "w4a8" else "affine", 8)
     assert Recipe(preset, overrides=[{"op_type": "gather", "weights": {"bits": 4}}]).weights_for(TABLE).bits == 4
     assert not Recipe(preset, weights="none").weights_for(TABLE).is_on
 
@@ -105,7 +105,9 @@ def test_a_name_matches_however_its_accents_are_stored(tmp_path, written, named)
         ("[weights]\nsparsity = 0.5", "belongs under prune"),
         ("bits = 4", "belongs under weights"),
         ('[weights]\nmethod = "palletize"', "Did you mean 'palettize'"),
-        ("[weights]\nbits = 5", "Choose from: 1, 2, 3, 4, 6, 8"),
+        ("[weights]\nbits = 9", "Choose from: 1, 2, 3, 4, 5, 6, 7, 8"),
+        ("[weights]\nbits = 5", 'use method = "blocks"'),
+        ('base = "lut4"\n[weights]\nbits = 7', 'Use method = "blocks"'),
         ("[weights]\nbits = true", "cannot be True"),
         ("[weights]\nbits = 4\nBITS = 8", "twice"),
         ("[weights]\nbits = 3", 'use method = "palettize"'),

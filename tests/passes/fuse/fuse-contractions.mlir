@@ -178,3 +178,19 @@ func.func @a_computed_weight_stays(%x: !rows, %w: !matrix) -> !rows {
   %y = torch.operator "onnx.MatMul"(%x, %w) : (!rows, !matrix) -> !rows
   return %y : !rows
 }
+
+// CHECK-LABEL: @only_the_weights_own_blocks_are_taken_in(
+func.func @only_the_weights_own_blocks_are_taken_in(%x: !rows) -> !rows {
+  // CHECK: [[Y:%.+]] = "qpipe.matmul"(%arg0, {{.*}}input_block = 32
+  // CHECK-NEXT: [[FAKE:%.+]] = "qpipe.round_blocks"([[Y]]) {block = 64
+  // CHECK-NEXT: "qpipe.matmul"([[FAKE]],
+  // CHECK-NOT: input_block
+  %codes = "qpipe.weight"() {key = "codes", value = 3} : () -> !torch.vtensor<[2,2],si8>
+  %scale = "qpipe.weight"() {key = "scale", value = 0.5} : () -> !torch.vtensor<[1,2],f32>
+  %w = "qpipe.constexpr_affine_dequantize"(%codes, %scale) {block = [0, 1], operandSegmentSizes = array<i32: 1, 1, 0, 0>} : (!torch.vtensor<[2,2],si8>, !torch.vtensor<[1,2],f32>) -> !matrix
+  %0 = "qpipe.round_blocks"(%x) {block = 32} : (!rows) -> !rows
+  %1 = torch.operator "onnx.MatMul"(%0, %w) : (!rows, !matrix) -> !rows
+  %2 = "qpipe.round_blocks"(%1) {block = 64} : (!rows) -> !rows
+  %y = torch.operator "onnx.MatMul"(%2, %w) : (!rows, !matrix) -> !rows
+  return %y : !rows
+}

@@ -38,3 +38,17 @@ func.func @a_run_time_scale_for_each_row(%x: !rows) -> !rows {
   %y = torch.operator "onnx.MatMul"(%x, %w) {qpipe.dynamic = 2} : (!rows, !weight) -> !rows
   return %y : !rows
 }
+
+// CHECK-LABEL: @blocks_need_an_integer_weight(
+func.func @blocks_need_an_integer_weight(%x: !rows) -> !rows {
+  // CHECK: [[FAKE:%.+]] = "qpipe.round_blocks"(%arg0) {block = 32
+  // CHECK-NEXT: [[Y:%.+]] = torch.operator "onnx.MatMul"([[FAKE]], {{%.+}}) :
+  // CHECK-NEXT: "onnx.MatMul"([[Y]], {{%.+}}) {qpipe.skip = "its weight is not signed integers
+  %codes = "qpipe.weight"() {key = "codes", value = 3} : () -> !torch.vtensor<[2,2],si8>
+  %scale = "qpipe.weight"() {key = "scale", value = 0.5} : () -> !torch.vtensor<[1,2],f32>
+  %w = "qpipe.constexpr_affine_dequantize"(%codes, %scale) {block = [0, 1], operandSegmentSizes = array<i32: 1, 1, 0, 0>} : (!torch.vtensor<[2,2],si8>, !torch.vtensor<[1,2],f32>) -> !weight
+  %floats = "qpipe.weight"() {key = "floats", value = 1.0} : () -> !weight
+  %y = torch.operator "onnx.MatMul"(%x, %w) {qpipe.blocks = true} : (!rows, !weight) -> !rows
+  %z = torch.operator "onnx.MatMul"(%y, %floats) {qpipe.blocks = true} : (!rows, !weight) -> !rows
+  return %z : !rows
+}

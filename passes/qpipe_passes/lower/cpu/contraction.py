@@ -98,7 +98,7 @@ class ContractionKernel(Kernel):
         [result], width = outputs, self.panels.width
         groups, rows = result.shape[:2] if self.batched else (self.loader.groups, product(result.shape[:-1]))
         panels, spare = ceil_div(self.columns, width), scratch + self.block_bytes
-        totals = on_stack(self.tile_rows * width, self.panels.dot.accumulator)
+        stack = on_stack(self.tile_rows * width, np.int32)
         if self.in_place and self.loader.pads:
             self.loader.write(spare.view(source.dtype), self.loader.channels, None, self.zero_point)
 
@@ -120,6 +120,7 @@ class ContractionKernel(Kernel):
             return panel * width + (0 if self.batched else group * self.columns)
 
         def store(accumulators: Accumulators, top: Expr, first: Expr, count: Index, group: Expr, panel: Expr) -> None:
+            totals = stack.view(accumulators[0].dtype)
             for position, total in enumerate(accumulators):
                 totals[position * self.isa.lanes] = total
             column = column_of(group, panel)

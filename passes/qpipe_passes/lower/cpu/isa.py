@@ -1,12 +1,13 @@
 """Instruction sets, described by their vector width and their dot products."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from qpipe_dialect.records import Accumulation
-from qpipe_passes.lower.expr import Expr, constant, fma, intrinsic, maximum, minimum
+from qpipe_passes.lower.expr import Expr, constant, fma, intrinsic, maximum, minimum, select
 
 
 def _adjacent_products(x: Expr, weights: Expr, count: int) -> Expr:
@@ -87,6 +88,19 @@ class Isa:
     def shuffles_bytes(self) -> bool:
         """Whether its fastest look-up in a table is AVX2's `vpshufb`."""
         return "avx2" in self.features and self.lanes == 8
+
+    def shuffle_bytes(self, table: Expr, indices: Expr) -> Expr:
+        """Looks indices under 16 up in a table that each 16 bytes of a vector repeat."""
+        if self.plain:
+            return functools.reduce(lambda rest, at: select(indices.equals(at), table.lane(at), rest), range(16), table)
+        name = {4: "aarch64.neon.tbl1", 8: "x86.avx2.pshuf.b", 16: "x86.avx512.pshuf.b.512"}[self.lanes]
+        return intrinsic(f"llvm.{name}", [table, indices], np.uint8, 4 * self.lanes)
+
+    def with_signs(self, x: Expr, signs: Expr) -> Expr:
+        """AVX2's `vpsignb`."""
+        if self.plain:
+            return select(signs < 0, -x, select(signs > 0, x, 0))
+        return intrinsic("llvm.x86.avx2.psign.b", [x, signs], np.int8, 4 * self.lanes)
 
     def exact(self, accumulation: Accumulation) -> Dot:
         """The dot product that is right for any weights."""

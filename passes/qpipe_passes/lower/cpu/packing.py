@@ -8,12 +8,13 @@ from qpipe_dialect.records import Accumulation
 from qpipe_passes.lower import stored
 from qpipe_passes.lower.cpu import tiling
 from qpipe_passes.lower.cpu.affine_panels import AffinePanels
+from qpipe_passes.lower.cpu.block_panels import BlockPanels
 from qpipe_passes.lower.cpu.decoding import run_length
 from qpipe_passes.lower.cpu.isa import FLOAT, Dot, Isa
 from qpipe_passes.lower.cpu.panels import Panels, PanelsWithExtras, risky_pairs, saturates_often
 from qpipe_passes.lower.cpu.table_panels import ByteTablePanels, TablePanels, WordTablePanels
 from qpipe_passes.lower.expr import Index, ceil_div, round_up
-from qpipe_passes.lower.matrices import BYTES, FloatWeights, Int8Weights, Weights
+from qpipe_passes.lower.matrices import BYTES, BlockWeights, FloatWeights, Int8Weights, Weights
 from qpipe_passes.lower.microkernel import Microkernel, Packed
 
 CpuMicrokernel = Microkernel[Isa, Panels]
@@ -61,6 +62,20 @@ class DenseBytes(CpuMicrokernel):
             panels = PanelsWithExtras(isa, dot, panels.vectors, panels.steps)
             return Packed(panels, [*panels.split(panels.pack(codes))])
         return Packed(panels, [panels.pack(codes).reshape(-1)])
+
+
+class BlockBytes(CpuMicrokernel):
+    def serves(self, isa: Isa, accumulation: Accumulation) -> bool:
+        return BlockWeights.serves(accumulation)
+
+    def serves_gathers(self, accumulation: Accumulation) -> bool:
+        return True
+
+    def pack(self, isa: Isa, weights: Weights, rows: Index | None) -> Packed[Panels]:
+        found, block = stored.levels(weights), weights.accumulation.block
+        layout = isa, isa.dot, tiling.panel_vectors(isa, weights.columns), round_up(weights.depth, block) // 4
+        panels = BlockPanels(*layout, block, tuple(found.table.tolist()))
+        return Packed(panels, panels.arrays(found))
 
 
 class AffineCodes(CpuMicrokernel):

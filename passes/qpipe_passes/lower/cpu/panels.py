@@ -6,9 +6,11 @@ from typing import ClassVar
 
 import numpy as np
 
+from qpipe_dialect.records import Window
 from qpipe_passes.lower.control import fold
 from qpipe_passes.lower.cpu import tiling
 from qpipe_passes.lower.cpu.isa import Dot, Isa
+from qpipe_passes.lower.cpu.loader import Loader
 from qpipe_passes.lower.cpu.memory import CACHE_LINE, Buffer
 from qpipe_passes.lower.expr import INDEX, Expr, Index, ceil_div, constant, index, select, vector_of
 from qpipe_passes.lower.tensor import Tensor
@@ -34,6 +36,7 @@ class Panels:
     """[panel, step, column, depth of the dot product]: the order in which the loop reads them."""
 
     decodes: ClassVar[bool] = False
+    copies: ClassVar[int] = 1  # accumulators for each result
 
     isa: Isa
     dot: Dot
@@ -56,8 +59,11 @@ class Panels:
     def tiles(self, rows: Index, weight_bytes: int, taps: int = 1) -> tuple[int, int]:
         """The rows in a tile, and the tiles in a block."""
         few = self.decodes and isinstance(rows, int) and rows <= tiling.FEW_ROWS
-        height = 1 if few else tiling.tile_rows(self.isa, self.dot, self.vectors, rows)
+        height = 1 if few else tiling.tile_rows(self.isa, self.dot, self.vectors, rows, self.copies)
         return height, tiling.block_tiles(self.isa, rows, height, 4 * self.steps // taps, weight_bytes, self.decodes)
+
+    def loader(self, window: Window | None, groups: int, depth: int) -> Loader:
+        return Loader(window, groups, depth, 4 * self.isa.lanes)
 
     def arrange(self, row: Buffer) -> None:
         """Runs once on each row that is loaded."""

@@ -16,7 +16,15 @@ from qpipe_passes.lower.cpu.contraction import ContractionKernel
 from qpipe_passes.lower.cpu.depthwise import DepthwiseKernel, pack_taps
 from qpipe_passes.lower.cpu.isa import WIDE, Isa
 from qpipe_passes.lower.cpu.loader import Loader
-from qpipe_passes.lower.cpu.packing import AffineCodes, ByteTables, DenseBytes, DenseFloats, WordTables, plain_panels
+from qpipe_passes.lower.cpu.packing import (
+    AffineCodes,
+    BlockBytes,
+    ByteTables,
+    DenseBytes,
+    DenseFloats,
+    WordTables,
+    plain_panels,
+)
 from qpipe_passes.lower.cpu.panels import Panels
 from qpipe_passes.lower.cpu.stream_packing import ByteStream, FloatStream
 from qpipe_passes.lower.epilogue import ADD_ROW_SUMS
@@ -27,7 +35,16 @@ from qpipe_passes.lower.portable.contraction import batch_steps
 from qpipe_passes.lower.state import Lowering
 from qpipe_passes.lower.tensor import Tensor, elementwise, generate, summed
 
-MICROKERNELS = (DenseFloats(), DenseBytes(), AffineCodes(), ByteTables(), WordTables(), FloatStream(), ByteStream())
+MICROKERNELS = (
+    DenseFloats(),
+    DenseBytes(),
+    BlockBytes(),
+    AffineCodes(),
+    ByteTables(),
+    WordTables(),
+    FloatStream(),
+    ByteStream(),
+)
 
 _SHORTEST_RUN = 8  # steps
 _MOST_TAPS = 128
@@ -64,7 +81,7 @@ def _general(
     extras: Sequence[Tensor],
 ) -> list[Tensor]:
     isa, rows = panels.isa, product(contraction.shape[:-1])
-    loader = Loader(contraction.window, contraction.groups, contraction.depth, 4 * isa.lanes)
+    loader = panels.loader(contraction.window, contraction.groups, contraction.depth)
     in_place = ADD_ROW_SUMS not in steps and _reads_in_place(contraction, loader, panels)
     weight_bytes = sum(product(each.shape) * each.dtype.itemsize for each in weights)
     tiles = panels.tiles(rows, weight_bytes, loader.taps if in_place else 1)

@@ -12,16 +12,16 @@ from qpipe_passes.lower.expr import INDEX, Expr, Index, intrinsic, select
 from qpipe_passes.lower.microkernel import field_of
 from qpipe_passes.lower.tensor import Tensor
 
-_PIECE = 16  # entries that one instruction looks up
+PIECE = 16  # entries that one instruction looks up
 
 
-def _in_pieces(entries: int, indices: Expr, look_up: Callable[[int], Expr], first: int = 0) -> Expr:
+def in_pieces(entries: int, indices: Expr, look_up: Callable[[int], Expr], first: int = 0) -> Expr:
     """Looks up each piece of a table, and picks among the results by the indices' upper bits."""
-    if entries <= _PIECE:
+    if entries <= PIECE:
         return look_up(first)
     half, size = entries // 2, 8 * indices.dtype.itemsize
     upper = (indices << size - half.bit_length()).view(f"int{size}") < 0
-    return select(upper, _in_pieces(half, indices, look_up, first + half), _in_pieces(half, indices, look_up, first))
+    return select(upper, in_pieces(half, indices, look_up, first + half), in_pieces(half, indices, look_up, first))
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class TablePanels(DecodingPanels):
 
     @property
     def entries(self) -> int:
-        return max(_PIECE, 2**self.bits)
+        return max(PIECE, 2**self.bits)
 
     def _tables(self, tables: np.ndarray) -> np.ndarray:
         """A short table is repeated, so that stray bits above an index do no harm."""
@@ -81,16 +81,16 @@ class WordTablePanels(TablePanels):
         return tensors[1][table * self.entries + field_of(tensors[0], step, self.bits, lane, self.width).astype(INDEX),]
 
     def _look_up(self, table: Buffer, indices: Expr) -> Expr:
-        if self.isa.lanes != _PIECE:
+        if self.isa.lanes != PIECE:
             return one_by_one(table, indices & self.entries - 1).astype(np.float32)
 
         def piece(first: int) -> Expr:
             if self.isa.plain:
-                return one_by_one(table + first, indices & _PIECE - 1).astype(np.float32)
-            operands = [table.load(first, _PIECE).astype(np.float32), indices]
-            return intrinsic("llvm.x86.avx512.permvar.sf.512", operands, np.float32, _PIECE)
+                return one_by_one(table + first, indices & PIECE - 1).astype(np.float32)
+            operands = [table.load(first, PIECE).astype(np.float32), indices]
+            return intrinsic("llvm.x86.avx512.permvar.sf.512", operands, np.float32, PIECE)
 
-        return _in_pieces(self.entries, indices, piece)
+        return in_pieces(self.entries, indices, piece)
 
     def decode(self, buffers: Sequence[Buffer], panel: Expr, packed: Buffer) -> list[list[Expr]]:
         columns = []
@@ -148,15 +148,15 @@ class ByteTablePanels(TablePanels):
         return sum(rest, low).view(f"f{self.entry_bytes}")
 
     def _plane(self, table: Buffer, indices: Expr) -> Expr:
-        low = indices & _PIECE - 1
+        low = indices & PIECE - 1
 
         def piece(first: int) -> Expr:
             if self.isa.plain:
                 return one_by_one(table + first, low)
-            both_halves = table.load(first, _PIECE).shuffle([*range(_PIECE)] * 2)
+            both_halves = table.load(first, PIECE).shuffle([*range(PIECE)] * 2)
             return intrinsic("llvm.x86.avx2.pshuf.b", [both_halves, low], np.uint8, 32)
 
-        return _in_pieces(self.entries, indices, piece)
+        return in_pieces(self.entries, indices, piece)
 
     def decode(self, buffers: Sequence[Buffer], panel: Expr, packed: Buffer) -> list[list[Expr]]:
         table = self._table(buffers, panel * self.vectors, self.entries * self.entry_bytes)

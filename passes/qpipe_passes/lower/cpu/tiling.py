@@ -31,9 +31,14 @@ def fitted_vectors(isa: Isa, dot: Dot, columns: int, rows: Index) -> int:
     return widest - 1 if widest > 3 and work(widest - 1) < 0.98 * work(widest) else widest
 
 
-def tile_rows(isa: Isa, dot: Dot, vectors: int, rows: Index) -> int:
-    """The height with the least work, counting the rows that the last tile repeats and the loads of weights."""
-    tallest = min(_TALLEST, (isa.registers - vectors - 1 - dot.spare) // vectors, _MOST_ACCUMULATORS // vectors)
+def tile_rows(isa: Isa, dot: Dot, vectors: int, rows: Index, copies: int = 1) -> int:
+    """The height with the least work, counting the rows that the last tile repeats and the loads of weights.
+
+    Each result takes `copies` accumulators.
+    """
+    tallest = min(
+        _TALLEST, (isa.registers - vectors - 1 - dot.spare) // vectors, _MOST_ACCUMULATORS // copies // vectors
+    )
     if not isinstance(rows, int):
         return tallest
     return min(range(1, tallest + 1), key=lambda height: ceil_div(rows, height) * (height + 0.5))

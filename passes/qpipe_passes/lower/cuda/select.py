@@ -151,6 +151,8 @@ def why_portable(isa: Architecture, op: ir.OpView) -> str | None:
     """For an op that does more than map elements, why it has no kernel."""
     if isinstance(op, ops.BatchMatMul):
         return "there is no CUDA kernel for a product of two computed tensors"
+    if isinstance(op, ops.MatMul) and op.input_block:
+        return "there is no CUDA kernel for activations with a scale for each block"
     if type(op) not in _KERNELS:  # it works element by element, which IREE does well
         return None
     if any(math.prod(size or 1 for size in shape_of(each)) > MOST_ELEMENTS for each in (*op.operands, *op.results)):

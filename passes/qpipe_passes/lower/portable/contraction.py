@@ -48,7 +48,7 @@ def lower_contraction(lowering: Lowering, op: ops.Contraction) -> Tensor:
     steps, extras = weights.epilogue(contraction, contraction.zero_point(weights.dtype))
     patches = weights.rows(patches)
 
-    shape, dtype = (*patches.shape[:2], contraction.columns), np.dtype(weights.accumulation.accumulator)
+    shape, dtype = (*patches.shape[:2], contraction.columns), weights.total_type
     accumulators = summed([(patches, (0, 1, 3)), (numbers, (1, 2, 3))], shape, dtype).reshape(contraction.shape)
     per_row = dict(zip((epilogue.ADD_ROW_ZERO_POINTS, epilogue.MUL_ROW_SCALES), contraction.run_time, strict=False))
     if epilogue.ADD_ROW_SUMS in steps:

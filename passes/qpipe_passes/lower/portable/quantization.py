@@ -7,10 +7,10 @@ from qpipe_dialect.records import Step
 from qpipe_dialect.tensors import dtype_of, shape_of
 from qpipe_passes.lower import epilogue
 from qpipe_passes.lower.contraction import check_sizes
-from qpipe_passes.lower.expr import Expr, minimum
+from qpipe_passes.lower.expr import Expr, ceil_div, minimum, product
 from qpipe_passes.lower.onnx.reductions import LARGER
 from qpipe_passes.lower.state import Lowering
-from qpipe_passes.lower.tensor import Tensor, elementwise, reduced
+from qpipe_passes.lower.tensor import Tensor, elementwise, generate, reduced
 
 
 def lower_conversion(_: Lowering, op: ops.Quantize | ops.Dequantize) -> Tensor:
@@ -32,6 +32,23 @@ def lower_dynamic_dequantize(_: Lowering, op: ops.DynamicDequantize) -> Tensor:
 
     codes, *parameters = (Tensor.of(each) for each in op.operands)
     return elementwise([codes], np.float32, value, parameters)
+
+
+def round_blocks(source: Tensor, block: int) -> Tensor:
+    count, length = product(source.shape[:-1]), source.shape[-1]
+    rows, shape = source.reshape((count, length)), (count, ceil_div(length, block), block)
+    magnitudes = generate(shape, np.float32, lambda at: abs(rows[at[0], minimum(at[1] * block + at[2], length - 1)]))
+    scales = elementwise([reduced(magnitudes, 2, LARGER)], np.float32, epilogue.block_scale)
+
+    def rounded(at: list[Expr]) -> Expr:
+        scale = scales[at[0], at[1] // block]
+        return epilogue.block_codes(rows[at], scale).astype(np.float32) * scale
+
+    return generate(rows.shape, np.float32, rounded).reshape(source.shape)
+
+
+def lower_round_blocks(_: Lowering, op: ops.RoundBlocks) -> Tensor:
+    return round_blocks(Tensor.of(op.input), op.block)
 
 
 def elementwise_operands(op: ops.Elementwise) -> list[Tensor]:
