@@ -1,5 +1,6 @@
 """The onnx package's node tests whose inputs and outputs are tensors of numbers."""
 
+import contextlib
 import functools
 import importlib
 import pickle
@@ -11,6 +12,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 from onnx.backend.test.case import node as node_tests
+from onnx.reference import ReferenceEvaluator
 
 from conformance.judging import RESULTS, RIGHT, WRONG, Case, Verdict, difference
 from conformance.merging import graphs_in, values_in
@@ -38,17 +40,35 @@ class NodeTest:
     rtol: float
     atol: float
     per_axis: list[str]
+    single: onnx.ModelProto  # the model, with the op as one node
 
     def check(self, runs):
-        if (wanted := self._drawn(runs[0])) is not None:
-            note = "random, so only checked to be a possible draw"
-        else:
-            wanted, note = self.outputs, ""
-        for value, got, want in zip(self.model.graph.output, runs[0], wanted, strict=True):
+        (got,) = runs
+        if (wanted := self._drawn(got)) is not None:
+            return self._against(got, wanted, "random, so only checked to be a possible draw")
+        verdict = self._against(got, self.outputs, "")
+        for why, wanted in self._other_answers() if verdict.kind == WRONG else ():
+            if self._against(got, wanted, "").kind == RIGHT:
+                return Verdict(RIGHT, f"disputed: {why}. {verdict.detail}")
+        return verdict
+
+    def _against(self, outputs, wanted, note):
+        for value, got, want in zip(self.model.graph.output, outputs, wanted, strict=True):
             rtol = max(self.rtol, 2**-6) if want.dtype.name == "bfloat16" else self.rtol  # as ONNX's runner has it
             if fault := difference(got, want, rtol, self.atol):
                 return Verdict(WRONG, f"{value.name}: {fault}")
         return Verdict(RIGHT, note)
+
+    def _other_answers(self):
+        """What ONNX's reference evaluator gives, for the tests whose stored answer is not their graph's."""
+        wide = {name: each.astype(np.float64) if each.dtype.kind == "f" else each for name, each in self.inputs.items()}
+        for why, model, inputs in (
+            ("the stored answer is further from the one in float64", self.single, wide),
+            ("the stored answer is the op's, which its function body does not give", self.model, self.inputs),
+        ):
+            with contextlib.suppress(Exception):  # it lacks some ops in float64
+                outputs = ReferenceEvaluator(model).run(None, inputs)
+                yield why, [each.astype(stored.dtype) for each, stored in zip(outputs, self.outputs, strict=True)]
 
     def _drawn(self, got):
         """For a test that stores one draw of NumPy's generator, the outputs that would follow from our draw."""
@@ -96,7 +116,8 @@ def _converted(cases):
         graph = case.model.graph
         if not all(map(_is_numeric, (*graph.input, *graph.output))):
             continue
-        node = by_name[re.sub(r"_expanded(_ver\d+)?$", "", case.name)].model.graph.node[0]
+        single = by_name[re.sub(r"_expanded(_ver\d+)?$", "", case.name)].model
+        node = single.graph.node[0]
         ((inputs, outputs),) = case.data_sets
         positions = _PER_AXIS.get("Reduce" if node.op_type.startswith("Reduce") else node.op_type, ())
         yield NodeTest(
@@ -108,6 +129,7 @@ def _converted(cases):
             case.rtol,
             case.atol,
             [name for position, name in enumerate(node.input) if name and position in positions],
+            single,
         )
 
 

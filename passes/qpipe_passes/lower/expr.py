@@ -75,6 +75,9 @@ class Expr:
     def __mod__(self, other: "Operand") -> "Expr":
         return self._binary(other, None, arith.remui)
 
+    def __rmod__(self, other: int) -> "Expr":
+        return constant(other, self.dtype, self.lanes) % self
+
     def __and__(self, other: "Operand") -> "Expr":
         return self._binary(other, None, arith.andi)
 

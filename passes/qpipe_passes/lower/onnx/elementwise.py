@@ -161,7 +161,7 @@ def remainder(node: Node, x: Tensor, y: Tensor, *, fmod: int = 0) -> Tensor:
         return rest if fmod else select(~rest.equals(0) & ((rest < 0) ^ (divisor < 0)), rest + divisor, rest)
 
     if x.dtype.kind == "f":
-        return _apply(node, lambda a, b: signed(Expr(arith.remf(a.value, b.value), a.dtype), b), x, y)
+        return _apply(node, lambda a, b: signed(maths.remainder(a, b), b), x, y)
     return _divided(node, x, y, lambda _, rest, divisor: signed(rest, divisor))
 
 

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from qpipe_passes.lower.control import while_
 from qpipe_passes.lower.expr import Expr, constant, fma, maximum, minimum, select
 
 _LN2_HIGH = 0.693359375  # so short that its multiples are exact
@@ -63,6 +64,19 @@ def rounded(x: Expr) -> Expr:
     low = abs(x).floor()
     rest, is_odd = abs(x) - low, (low * 0.5).floor() < low * 0.5
     return with_sign(select((rest > 0.5) | (rest.equals(0.5) & is_odd), low + 1.0, low), x)
+
+
+def remainder(x: Expr, y: Expr) -> Expr:
+    """C's `fmod`, by long division, in which every subtraction is exact."""
+    one, divisor = 1 << np.finfo(x.dtype).nmant, _magnitude(y)  # `one` is a step of the exponent
+    is_defined = (_magnitude(x) < _infinity(x)) & (divisor >= one) & ~is_nan(y)
+
+    def less_a_multiple(rest: Expr) -> list[Expr]:
+        aligned = rest & -one | divisor & one - 1
+        return [_bits(rest.view(x.dtype) - select(aligned > rest, aligned - one, aligned).view(x.dtype))]
+
+    (rest,) = while_([_magnitude(x)], lambda rest: is_defined & (rest >= divisor), less_a_multiple)
+    return select(is_defined, with_sign(rest.view(x.dtype), x), math.nan)
 
 
 def _terms(x: Expr, single: int, double: int) -> range:

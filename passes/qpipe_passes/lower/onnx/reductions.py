@@ -197,14 +197,21 @@ def hardmax(node: Node, x: Tensor, *, axis: int = -1) -> Tensor:
     )
 
 
-@lowers("Softmax", "LogSoftmax")
+@lowers("Softmax")
 def softmax(node: Node, x: Tensor, *, axis: int = -1) -> Tensor:
     axes = [axis % x.rank]
+    terms, _ = _exponentials(x, axes)
+    return _beside(terms, axes, [_sum(terms, axes)], lambda term, whole: cast(term / whole, x.dtype), x.dtype)
+
+
+@lowers("LogSoftmax")
+def log_softmax(node: Node, x: Tensor, *, axis: int = -1) -> Tensor:
+    """The terms that are 1 are summed apart, or a probability near 1 would get a logarithm of 0."""
+    axes = [axis % x.rank]
     terms, top = _exponentials(x, axes)
-    total = _sum(terms, axes)
-    if node.op_type == "Softmax":
-        return _beside(terms, axes, [total], lambda term, whole: cast(term / whole, x.dtype), x.dtype)
-    logs = _each(total, maths.log)
+    ones = _sum(_each(terms, lambda term: select(term.equals(1), term, 0)), axes)
+    others = _sum(_each(terms, lambda term: select(term.equals(1), 0, term)), axes)
+    logs = elementwise([ones, others], top.dtype, lambda count, rest: maths.log1p(count - 1.0 + rest))
     return _beside(x, axes, [top, logs], lambda value, shift, log: cast(value - shift - log, x.dtype), x.dtype)
 
 

@@ -1,4 +1,4 @@
-"""Spells Einsum, and products with a vector, as products of matrices, whose weights can be compressed."""
+"""Spells Einsum, and products of other ranks, as products of matrices, whose weights can be compressed."""
 
 import functools
 import re
@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from pyqpipe.loading.onnx_input import graphs
 from pyqpipe.loading.onnx_input.graphs import dims
-from pyqpipe.loading.onnx_input.writer import FormError, Spelling, Writer, dtype_of, ints
+from pyqpipe.loading.onnx_input.writer import FormError, Maybe, Spelling, Writer, dtype_of, ints, like
 
 _SUBSCRIPTS = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
@@ -144,4 +144,17 @@ def _matmul(w: Writer, a: ir.Value, b: ir.Value) -> None:
         w.finish("Squeeze", result, np.array([-2] * is_row + [-1] * is_column))
 
 
-SPELLINGS: dict[str, Spelling] = {"Einsum": _einsum, "MatMul": _matmul}
+def _gemm(w: Writer, a: ir.Value, b: ir.Value, c: Maybe = None) -> None:
+    """From opset 29 on, `a` may have any rank. The core op takes only a matrix."""
+    if (rank := len(dims(a))) == 2:
+        return
+    alpha, beta = w.attribute("alpha", 1.0), w.attribute("beta", 1.0)
+    if not dtype_of(a).is_floating_point() and (alpha % 1 or beta % 1):
+        raise FormError(f"an integer operand of rank {rank} and a factor that is not whole")
+    a = w.transpose(a, [*range(rank - 2), rank - 1, rank - 2]) if w.attribute("transA") and rank > 1 else a
+    w.give_name(result := w.op("MatMul", a, w.transpose(b, [1, 0]) if w.attribute("transB") else b))
+    terms = [(result, alpha), *([(c, beta)] if c is not None and beta else [])]
+    w.replace(w.sum(*(x if factor == 1 else w.op("Mul", x, like(b, factor)) for x, factor in terms)))
+
+
+SPELLINGS: dict[str, Spelling] = {"Einsum": _einsum, "Gemm": _gemm, "MatMul": _matmul}

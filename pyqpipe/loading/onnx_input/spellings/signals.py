@@ -11,6 +11,9 @@ from pyqpipe.loading.onnx_input.writer import FLOAT, INT64, FormError, Spelling,
 
 MAX_BASIS = 2**26
 """The most samples times frequencies, where the model fixes both."""
+# Exporters write a phase as Atan(imaginary / real), with tests of the signs. With a sine of exactly 0, a flat frame
+# would give 0 / 0, and a negative mean -pi where PyTorch has pi. This one is below the rounding error of any type.
+_NO_SINE = -1e-20
 _ONE, _TWO = np.int64(1), np.int64(2)
 
 
@@ -36,8 +39,7 @@ def _transform(w: Writer, source: ir.Value, x: ir.Value, length: ir.Value, inver
     def on_real_axis(value: ir.Value) -> ir.Value:
         return w.op("Equal", w.op("Mod", w.op("Mul", value, _TWO), length), np.int64(0))
 
-    # A sine that is nearly 0 would give a real coefficient a phase of either sign.
-    cos, sin = w.op("Cos", angles), w.op("Where", on_real_axis(steps), wide(source, 0), w.op("Sin", angles))
+    cos, sin = w.op("Cos", angles), w.op("Where", on_real_axis(steps), wide(source, _NO_SINE), w.op("Sin", angles))
     of_real, of_imaginary = (cos, sin), (w.op("Neg", sin), cos)
     width = 1 if to_real else 2
     basis = w.op("Concat", *(w.op("Concat", *each[:width], axis=3) for each in (of_real, of_imaginary)), axis=1)

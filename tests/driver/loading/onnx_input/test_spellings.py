@@ -240,3 +240,13 @@ def test_attention_as_pytorch_exports_it(mask):
 def test_small_constants_of_an_old_opset():
     net = new_net(opset=9)
     assert computing_ops(pyqpipe.load(net.model(net.Upsample("image", f32([1, 1, 2, 2]))))) == "Resize"
+
+
+def test_the_phase_of_a_flat_frame_is_a_number():
+    """As exporters write it. The frames are negative, which gives the first frequency a phase of pi."""
+    net = Net()
+    spectrum = net.STFT(net.input("x", [1, 16, 1]), np.int64(4), np.ones(8, f32))
+    (result,) = run_onnx(ir.to_proto(read_model(net.model(spectrum)).model), {"x": -np.ones((1, 16, 1), f32)}).values()
+    real, imaginary = result[0, 0].T
+    assert np.abs(imaginary).max() < 1e-6 and real[0] == -8
+    assert imaginary[0] > 0 and imaginary[-1] != 0

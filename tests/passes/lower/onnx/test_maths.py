@@ -27,9 +27,9 @@ def results(request):
     y = np.concatenate([rng.uniform(-3, 3, 384), rng.integers(-4, 5, 384), np.tile(SPECIAL, 16)]).astype(x.dtype)
     outputs, nodes = (
         ", ".join(f"{kind} {name}_x" for name in FUNCTIONS),
-        [f"{name}_x = {name}(x)" for name in FUNCTIONS],
+        [*(f"{name}_x = {name}(x)" for name in FUNCTIONS), "power = Pow(x, y)", "rest = Mod<fmod = 1>(x, y)"],
     )
-    body = f"({kind} x, {kind} y) => ({outputs}, {kind} power) {{ {' '.join(nodes)} power = Pow(x, y) }}"
+    body = f"({kind} x, {kind} y) => ({outputs}, {kind} power, {kind} rest) {{ {' '.join(nodes)} }}"
     model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 20]> g {body}')
     return x, y, pyqpipe.Session(pyqpipe.compile(model), 1).run({"x": x, "y": y})
 
@@ -58,3 +58,8 @@ def test_pow_follows_c(results):
     """The error of the logarithm grows with the result's exponent."""
     x, y, outputs = results
     assert_close(outputs["power"], np.power, x, y, steps=512)
+
+
+def test_a_remainder_is_exact(results):
+    x, y, outputs = results
+    assert_close(outputs["rest"], np.fmod, x, y, steps=0)
