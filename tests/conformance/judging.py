@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -15,6 +16,7 @@ import onnx
 import pyqpipe
 from conformance.merging import merge, prefix
 from conformance.workers import Crash, describe, isolated
+from pyqpipe.compiler import recovery
 
 RESULTS = Path(__file__).parents[2] / "build" / "conformance"
 RIGHT, REFUSED, WRONG, CRASH = KINDS = "right", "refused", "WRONG", "CRASH"
@@ -65,11 +67,25 @@ def merged_feeds(cases):
     ]
 
 
+def _compiled(model, target, cases):
+    """A group on which IREE fails is split, which is quicker than the search for the node at fault."""
+    search = recovery._search
+
+    def search_if_alone(attempt, nodes, fault):
+        if len(cases) > 1:
+            raise fault
+        print(f"{cases[0].name} needs a second compile for {fault.nodes}, since {fault.cause}", flush=True)
+        return search(attempt, nodes, fault)
+
+    with mock.patch.object(recovery, "_search", search_if_alone):
+        return pyqpipe.compile(model, target)
+
+
 def run_and_check(cases, target):
     model, feeds = pyqpipe.load(merge([case.model for case in cases])), merged_feeds(cases)
     if cases[0].recipe:
         model = pyqpipe.compress(model, cases[0].recipe)
-    session = pyqpipe.Session(pyqpipe.compile(model, target), threads=1)
+    session = pyqpipe.Session(_compiled(model, target, cases), threads=1)
     if cases[0].check is None:
         try:
             session.run(feeds[0])
@@ -131,7 +147,9 @@ def _bisect(action, cases, target):
     found = {}
     for part in filter(None, parts):
         found |= zip(part, _bisect(action, [cases[index] for index in part], target), strict=True)
-    if all(verdict.kind == RIGHT for verdict in found.values()):  # It is a valid model too, so its failure counts.
+    is_recoverable = outcome.detail.startswith("iree-compile")
+    # The group is a valid model too, so its failure counts.
+    if all(verdict.kind == RIGHT for verdict in found.values()) and not is_recoverable:
         others = " ".join(case.name for case in cases)
         found[named[0] if named else 0] = Verdict(outcome.kind, f"only in one model of {others}: {outcome.detail}")
     return [found[index] for index in everyone]
