@@ -82,6 +82,8 @@ CASES = {
     "log_sum_exp_large": one("y = ReduceLogSumExp<keepdims=0>(x, a)", f32([1000, 999, 3], [-1000, -1001, -1002]), "2", weights={"a": i64(1)}),
     "dynamic_scales_hide_nan": graph("(float[2,64] x) => (float[2,64] y) { y = MatMul(x, w) }", [{"x": np.where(np.arange(128).reshape(2, 64) == 3, np.nan, normal(2, 64)).astype(np.float32)}], {"w": normal(64, 64)}, recipe="w8a8-dynamic", decibels=25),
     "mha_unidirectional": graph("(float[1,3,8] q, float[1,5,8] k, float[1,5,8] v) => (float[1,3,8] y) { y = com.microsoft.MultiHeadAttention<num_heads=2, unidirectional=1>(q, k, v) }", [{"q": normal(1,3,8), "k": normal(1,5,8), "v": normal(1,5,8)}]),
+    "scatter_from_itself": graph('(float[3,3] x, int64[3,3] i) => (float[3,3] y) { n = Neg(x) y = ScatterElements<axis=1, reduction="add">(n, i, n) }', [{"x": normal(3, 3), "i": i64([1, 2, 0], [2, 2, 1], [1, 0, 1])}]),
+    "scatter_shifts_its_rows": one("n = Neg(x) u = Slice(n, s, e) y = ScatterND(n, i, u)", normal(4, 3), "4,3", weights={"s": i64(0), "e": i64(3), "i": i64([1], [2], [3])}),
     # Inputs that have no answer.
     "gather_out_of_range": graph("(float[5,3] x, int64[2] i) => (float[2,3] y) { j = Add(i, one) y = Gather(x, j) }", [{"x": normal(5, 3), "i": i64(1, 4000)}], {"one": i64(1)}, error=True),
     "reshape_does_not_divide": one("y = Reshape(x, s)", normal(1, 10), "?,4", "1,T", weights={"s": i64(-1, 4)}, error=True),

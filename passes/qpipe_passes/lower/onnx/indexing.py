@@ -13,7 +13,7 @@ from qpipe_passes.lower.onnx import maths
 from qpipe_passes.lower.onnx.general import cast, check_elements, widened
 from qpipe_passes.lower.onnx.known import Constant
 from qpipe_passes.lower.onnx.node import Node, lowers
-from qpipe_passes.lower.onnx.serial import Array, in_rows
+from qpipe_passes.lower.onnx.serial import Array, apart_from, in_rows
 from qpipe_passes.lower.onnx.sizes import Truth, choose, clamped, equal, every, from_end, position_of, with_axis
 from qpipe_passes.lower.tensor import Tensor, generate
 
@@ -119,7 +119,8 @@ def scatter_elements(
             there = with_axis(at, axis, _place(places[here], target.shape[axis]))
             _update(target, there, values[here], reduction, x.dtype == bool)
 
-    return in_rows(node.graph, product(with_axis(indices.shape, axis, 1)), [indices, updates], [x], line)[0]
+    inputs = [apart_from(node.graph, x, each) for each in (indices, updates)]
+    return in_rows(node.graph, product(with_axis(indices.shape, axis, 1)), inputs, [x], line)[0]
 
 
 @lowers("ScatterND")
@@ -136,6 +137,7 @@ def scatter_tuples(node: Node, x: Tensor, indices: Tensor, updates: Tensor, *, r
                 _update(target, [*there, step], values[row, step], reduction, x.dtype == bool)
 
     inputs = [indices.reshape([count, length]), updates.reshape([count, width])]
+    inputs = [apart_from(node.graph, x, each) for each in inputs]
     return in_rows(node.graph, 1, inputs, [x.reshape([*x.shape[:length], width])], write)[0].reshape(x.shape)
 
 

@@ -10,12 +10,13 @@ from torch_mlir.dialects import memref
 
 from qpipe_passes.lower import iree_ops
 from qpipe_passes.lower.control import for_
-from qpipe_passes.lower.expr import Expr, Index, index, maximum, minimum, mlir_type, product, ravel
+from qpipe_passes.lower.expr import Expr, Index, ceil_div, index, maximum, minimum, mlir_type, product, ravel
 from qpipe_passes.lower.onnx.general import converted
 from qpipe_passes.lower.onnx.node import Graph
-from qpipe_passes.lower.tensor import Tensor, dynamic_sizes, filled
+from qpipe_passes.lower.tensor import Tensor, dynamic_sizes, empty, filled
 
 _WORKGROUPS = 256
+_COPIED = 1024  # elements in a row
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,3 +85,20 @@ def in_rows(
         state if state.is_empty else converted(Tensor(value, kept.shape, kept.dtype), state.dtype)
         for value, kept, state in zip(results, written, states, strict=True)
     ]
+
+
+def apart_from(graph: Graph, state: Tensor, source: Tensor) -> Tensor:
+    """`source`, in memory that cannot be the state's.
+
+    IREE updates a state in place even if the same kernel reads it as an input, and it drops a copy of its own making.
+    """
+    if source.dtype != state.dtype:
+        return source
+    length = product(source.shape)
+
+    def copy(row: Expr, old: Array, new: Array) -> None:
+        with for_(row * _COPIED, minimum((row + 1) * _COPIED, new.shape[0])) as at:
+            new[at,] = old[at,]
+
+    blank = empty([length], source.dtype)
+    return in_rows(graph, ceil_div(length, _COPIED), [source.reshape([length])], [blank], copy)[0].reshape(source.shape)
