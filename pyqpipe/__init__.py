@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from pyqpipe.session import Session
     from pyqpipe.session.compiled import Compiled
     from pyqpipe.session.device_arrays import DeviceArray
+    from pyqpipe.session.generation.generator import Generator
     from pyqpipe.validation.report import Report
     from pyqpipe.validation.validate import validate
 
@@ -33,6 +34,7 @@ __all__ = [
     "Compiled",
     "DeviceArray",
     "Error",
+    "Generator",
     "Images",
     "Model",
     "Recipe",
@@ -62,6 +64,7 @@ _HOMES = {
     "Compiled": "session.compiled",
     "Images": "samples.images",
     "DeviceArray": "session.device_arrays",
+    "Generator": "session.generation.generator",
     "Model": "model",
     "Recipe": "recipe",
     "Report": "validation.report",

@@ -124,9 +124,16 @@ def _rope(config, size):
     return np.array(frequencies), 0.1 * math.log(factor) + 1 if kind == "yarn" else 1
 
 
-def _attend(query, key, value, scale, window=None):
+def _cached(x, dtype):
+    if dtype != "int8":
+        return x.astype(dtype).astype(x.dtype)
+    scale = abs(x).max(-1, keepdims=True) / 127
+    return np.rint(x / scale) * scale
+
+
+def _attend(query, key, value, scale, cache, window=None):
     """Of [token, head, feature], one query at a time."""
-    result = np.zeros(query.shape)
+    result, key, value = np.zeros(query.shape), _cached(key, cache), _cached(value, cache)
     for token, head in np.ndindex(query.shape[:2]):
         seen = slice(max(0, token + 1 - (window or 10**9)), token + 1), head * key.shape[1] // query.shape[1]
         weights = np.exp(key[seen] @ query[token, head] * scale)
@@ -134,7 +141,7 @@ def _attend(query, key, value, scale, window=None):
     return result.reshape(len(query), -1)
 
 
-def _gpt2(config, w, ids):
+def _gpt2(config, w, ids, cache):
     def norm(name, x):
         x = x - x.mean(-1, keepdims=True)
         return x / np.sqrt(x.var(-1, keepdims=True) + 1e-5) * w[f"{name}.weight"] + w[f"{name}.bias"]
@@ -145,17 +152,17 @@ def _gpt2(config, w, ids):
     x = w["wte.weight"][ids] + w["wpe.weight"][: len(ids)]
     for n in range(config["n_layer"]):
         parts = linear(f"h.{n}.attn.c_attn", norm(f"h.{n}.ln_1", x)).reshape(len(ids), 3, config["n_head"], -1)
-        x = x + linear(f"h.{n}.attn.c_proj", _attend(*parts.swapaxes(0, 1), parts.shape[3] ** -0.5 / (n + 1)))
+        x = x + linear(f"h.{n}.attn.c_proj", _attend(*parts.swapaxes(0, 1), parts.shape[3] ** -0.5 / (n + 1), cache))
         y = linear(f"h.{n}.mlp.c_fc", norm(f"h.{n}.ln_2", x))
         x = x + linear(f"h.{n}.mlp.c_proj", y / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (y + 0.044715 * y**3))))
     return norm("ln_f", x) @ w["wte.weight"].T
 
 
-def logits_of(config, tensors, ids):
+def logits_of(config, tensors, ids, cache="float64"):
     """A row for each token, in float64."""
     w, ids = {key: array.astype(np.float64) for key, array in tensors.items()}, np.asarray(ids)
     if config["model_type"] == "gpt2":
-        return _gpt2(config, w, ids)
+        return _gpt2(config, w, ids, cache)
 
     def norm(name, x):
         return x / np.sqrt((x * x).mean(-1, keepdims=True) + config["rms_norm_eps"]) * w[f"{name}.weight"]
@@ -179,7 +186,7 @@ def logits_of(config, tensors, ids):
                 y = np.concatenate([y.real, y.imag], -1)
             parts.append(y)
         window = config.get("sliding_window") if n >= config.get("max_window_layers", 0) else None
-        x = x + linear(f"{layer}.self_attn.o", _attend(*parts, size**-0.5, window))
+        x = x + linear(f"{layer}.self_attn.o", _attend(*parts, size**-0.5, cache, window))
         gate, up = (
             linear(f"{layer}.mlp.{name}", norm(f"{layer}.post_attention_layernorm", x)) for name in ("gate", "up")
         )

@@ -20,6 +20,7 @@ NAMES = "qpipe.names"  # the model's own name for each result; rewrites hand it 
 SKIP = "qpipe.skip"  # why a weight or a node was left as it is
 BROADCASTS = "broadcasts"  # on an ONNX op with free sizes that may be 1 where another operand's are not
 CHECKED = "checked"  # on a Gather whose indices are an input's, which the session checks
+ORIGINAL = "original"  # on a contraction that is copied into other functions: a number that the copies share
 POSITIONS = "position_ids"  # the name of the tensor that numbers a language model's tokens
 ONNX_ATTRIBUTE = PREFIX
 

@@ -15,6 +15,7 @@ from qpipe_passes.base import Pass
 from qpipe_passes.fuse import stage as fuse
 from qpipe_passes.layout.cancel_transposes import CancelTransposes
 from qpipe_passes.lower.cuda.float16 import FuseFloat16
+from qpipe_passes.lower.generation import AddGeneration
 from qpipe_passes.lower.lower import Lower
 from qpipe_passes.lower.onnx.lower import LowerOnnx
 from qpipe_passes.lower.portable.narrow import NarrowIntegers
@@ -35,7 +36,11 @@ STAGES: dict[str, tuple[Pass, ...]] = {
 }
 PASSES = {
     step.name: type(step)
-    for stage in (*STAGES.values(), weights.ON_REQUEST, (FuseFloat16(), NarrowIntegers(), Lower(), LowerOnnx()))
+    for stage in (
+        *STAGES.values(),
+        weights.ON_REQUEST,
+        (FuseFloat16(), AddGeneration(), NarrowIntegers(), Lower(), LowerOnnx()),
+    )
     for step in stage
 }
 

@@ -90,6 +90,11 @@ class Program:
         raise Error("the module has no function @main")
 
     @property
+    def functions(self) -> list[ir.OpView]:
+        """`main`, and any copies of it that generate text."""
+        return [op for op in self.module.regions[0].blocks[0] if isinstance(op, func.FuncOp)]
+
+    @property
     def body(self) -> ir.Block:
         return self.main.regions[0].blocks[0]
 
@@ -102,8 +107,8 @@ class Program:
         return [view(op) for op in self.body]
 
     def all_ops(self) -> list[ir.OpView]:
-        """The same, with those inside If and Loop."""
-        return list(walk(self.body))
+        """The same, with those inside If and Loop, and those of other functions."""
+        return [op for function in self.functions for op in walk(function.regions[0].blocks[0])]
 
     def values_by_name(self) -> dict[str, ir.Value]:
         values = [*self.body.arguments, *(result for op in self.ops() for result in op.results)]

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -12,11 +12,13 @@ import pyqpipe
 from pyqpipe.commands.accuracy import Data, ReportPath, TargetSize, TargetSnr, check_report
 from pyqpipe.commands.options import (
     RECIPE_HELP,
+    CacheType,
     CalibrationPath,
     CheckFloat,
     Json,
     ModelPath,
     Shapes,
+    TargetName,
     inputs_of,
     output_option,
     parse_shapes,
@@ -38,15 +40,20 @@ def _check_model_output(path: Path, protect: list[Path]) -> None:
     (check_outputs if check_suffix(path) == ".mlir" else check_output)(path, protect)
 
 
-def _report(
+def check_compiled_output(path: Path, protect: list[Path]) -> None:
+    check_output(path, protect)
+    if path.suffix.lower() != ".vmfb":
+        raise Error(f"Cannot write {path}: a compiled model's name ends in .vmfb. For .mlir or .onnx, use compress.")
+
+
+def describe_written(
     model: "Model",
     output: Path,
     notices: Iterable[str],
-    as_json: bool,
     extras: Sequence[Path] = (),
     choice: "Choice | None" = None,
-) -> None:
-    """The size after is that of what was written."""
+) -> tuple[dict[str, Any], str]:
+    """As JSON and as text. The size after is that of what was written."""
     beside = {".mlir": output.with_suffix(".safetensors"), ".onnx": output.with_name(f"{output.name}.data")}
     files = [path for path in (output, beside.get(output.suffix.lower())) if path and path.exists()]
     summary = model.summary()
@@ -54,7 +61,7 @@ def _report(
     summary = replace(summary, bytes_after=size, notices=notices)
     names = [str(path) for path in (*files, *extras)]
     fields = {"files": names, **summary.to_dict(), **({"search": choice.to_dict()} if choice else {})}
-    show(as_json, fields, "\n".join(map(str, filter(None, (f"Wrote {' and '.join(names)}", summary, choice)))))
+    return fields, "\n".join(map(str, filter(None, (f"Wrote {' and '.join(names)}", summary, choice))))
 
 
 def compress(
@@ -132,7 +139,7 @@ def compress(
         chosen.save(save_recipe)
     if report and analysis:
         analysis.save(report, f"{model.name}, {Path(recipe).name}")
-    _report(small, output, notices, as_json, [path for path in (save_recipe, report) if path], choice)
+    show(as_json, *describe_written(small, output, notices, [path for path in (save_recipe, report) if path], choice))
 
 
 def compile(
@@ -142,18 +149,17 @@ def compile(
         str | None, typer.Option(help=f"{RECIPE_HELP} Without it, the model is compiled as it is.")
     ] = None,
     calibration: CalibrationPath = None,
-    target: Annotated[str, typer.Option(help="cpu, vulkan, cuda, or a variant such as cpu:x86-64-v3.")] = "cpu",
+    target: TargetName = "cpu",
     shape: Shapes = None,
     as_json: Json = False,
     check_float: CheckFloat = True,
+    cache: CacheType = None,
 ) -> None:
     """Compile a model to a .vmfb, compressing it first if there is a recipe."""
     from pyqpipe.compiler.targets import find_target
     from pyqpipe.support.progress import waiting
 
-    check_output(output, inputs_of(model, recipe, calibration))
-    if output.suffix.lower() != ".vmfb":
-        raise Error(f"Cannot write {output}: a compiled model's name ends in .vmfb. For .mlir or .onnx, use compress.")
+    check_compiled_output(output, inputs_of(model, recipe, calibration))
     if calibration and not recipe:
         raise Error("--calibration is of no use without a recipe. Add --recipe w8a8.")
     find_target(target)
@@ -161,9 +167,9 @@ def compile(
     loaded = pyqpipe.load(model, parse_shapes(shape), check_float=check_float)
     small = pyqpipe.compress(loaded, chosen, calibration) if chosen else loaded
     with waiting("Compiling"):
-        compiled = pyqpipe.compile(small, target)
+        compiled = pyqpipe.compile(small, target, cache=cache)
     compiled.save(output)
-    _report(small, output, compiled.notices, as_json)
+    show(as_json, *describe_written(small, output, compiled.notices))
 
 
 def opt(

@@ -10,7 +10,10 @@ import pyqpipe
 from pyqpipe.commands.options import (
     CheckFloat,
     Json,
+    MinAgreement,
+    MinSnr,
     Shapes,
+    Threads,
     inputs_of,
     output_option,
     parse_shapes,
@@ -24,7 +27,7 @@ def run(
     model: Annotated[Path, typer.Argument(metavar="MODEL.vmfb", help="A compiled model.")],
     data: Annotated[Path, typer.Option("--input", metavar="DATA", help="Samples: an .npz, an .npy or a folder.")],
     output: Annotated[Path, output_option("OUT.npz")],
-    threads: Annotated[int | None, typer.Option(help="By default, one for each core.")] = None,
+    threads: Threads = None,
     no_verify: Annotated[bool, typer.Option("--no-verify", help="Skips the checksums of the weights.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -51,10 +54,8 @@ def validate(
     data: Annotated[Path, typer.Option(help="Samples that were not used for calibration.")],
     target: Annotated[list[str] | None, typer.Option(help="cpu (the default), vulkan, cuda. May be repeated.")] = None,
     labels: Annotated[Path | None, typer.Option(help="A class for each sample: .npy, .npz, or text.")] = None,
-    min_snr: Annotated[float | None, typer.Option(metavar="DB", help="By default 10.")] = None,
-    min_agreement: Annotated[
-        float | None, typer.Option(metavar="PERCENT", help="Of top-1 answers. By default 80, or 50 for each token.")
-    ] = None,
+    min_snr: MinSnr = None,
+    min_agreement: MinAgreement = None,
     max_accuracy_loss: Annotated[float | None, typer.Option(metavar="POINTS", help="By default 5.")] = None,
     bundle: Annotated[
         Path | None, typer.Option(metavar="OUT.pyz", help="Writes a program that checks the files on another machine.")

@@ -1,6 +1,10 @@
 """`compile`: from a model to a `.vmfb` that is whole in itself."""
 
+import zipfile
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+
+import numpy as np
 
 from pyqpipe.compiler.branch_moves import mend_branches
 from pyqpipe.compiler.iree_compile import iree_compile
@@ -12,18 +16,22 @@ from pyqpipe.model import Model, header
 from pyqpipe.model.index_bounds import lookups, table_rows
 from pyqpipe.session.compiled import FORMAT, Compiled
 from pyqpipe.support.files import TemporaryFolder
+from qpipe_dialect import ops
 from qpipe_dialect.attributes import read, write
 from qpipe_dialect.base import Op
 from qpipe_dialect.context import ir_context
 from qpipe_dialect.errors import Error
 from qpipe_dialect.store import WeightStore
-from qpipe_dialect.tensors import dtype_of, is_tensor
+from qpipe_dialect.tensors import dtype_of, is_float32, is_tensor
 from qpipe_passes import pipeline
+from qpipe_passes.base import Pass
 from qpipe_passes.graph import CHECKED, NAMES, is_constant, kind, node_name
+from qpipe_passes.lower.generation import AddGeneration, is_language_model
 from qpipe_passes.lower.iree_ops import PARAMETER_SCOPE
+from qpipe_passes.lower.lower import KERNEL_SETS
 from qpipe_passes.lower.portable.narrow import NarrowIntegers
 from qpipe_passes.onnx_ops import OnnxOp
-from qpipe_passes.program import PARAMETERS, Program
+from qpipe_passes.program import ATTACHED, PARAMETERS, Program
 
 _FLAGS = (
     "--iree-input-demote-f64-to-f32=false",
@@ -33,6 +41,8 @@ _FLAGS = (
     "--iree-vm-bytecode-module-strip-source-map=true",
     "--iree-parameter-import-maximum-size=9223372036854775807",
 )
+# IREE removes the casts between torch's types and its own only from the functions whose way of being called it makes.
+_FINISH_STEPS = "--iree-preprocessing-pass-pipeline=builtin.module(util.func(torch-finalizing-backend-type-conversion))"
 
 
 @ir_context()
@@ -47,21 +57,37 @@ def target_for(model: Model, name: str | Target) -> Target:
     return find_target(name, wide=_is_wide(model.program))
 
 
-def compile(model: Source, target: str | Target = "cpu") -> Compiled:
-    """Compiles for `target`: "cpu", "vulkan" or "cuda" for this machine, or one of the variants in docs/targets.md."""
+def compile(model: Source, target: str | Target = "cpu", *, cache: str | None = None) -> Compiled:
+    """Compiles for `target`: "cpu", "vulkan" or "cuda" for this machine, or one of the variants in docs/targets.md.
+
+    `cache` is the type of a language model's keys and values: "float32", "float16" or "int8". By default it is float16,
+    or float32 if no weight is compressed.
+    """
     model = load(model)
     chosen, program = target_for(model, target), model.program
     with ir_context():
         if read(program.module, PARAMETERS) is not None:
             raise Error("The model is already lowered. Compile the model from before the pass `lower`.")
-    return build(pipeline.run(program, "fuse"), chosen)
+        if not is_language_model(program):
+            if cache is not None:
+                raise Error("Only a language model from a checkpoint has a cache. Leave its type out.")
+        elif cache is None:
+            is_compressed = any(isinstance(op, ops.Weight) and not is_float32(op.output) for op in program.ops())
+            cache = "float16" if is_compressed else "float32"
+    steps = [] if cache is None else [AddGeneration(cache, KERNEL_SETS[chosen.isa].by_address)]
+    return build(pipeline.run(program, "fuse"), chosen, steps=steps)
 
 
-def build(fused: Program, target: Target, *, plain: bool = False) -> Compiled:
-    """Compiles a program as it stands after the fuse stage. `plain` is that of the pass `lower`."""
+def build(fused: Program, target: Target, *, plain: bool = False, steps: Sequence[Pass] = ()) -> Compiled:
+    """Compiles a program as it stands after the fuse stage. `steps` precede the pass `lower`, which takes `plain`."""
     folder = TemporaryFolder()
     source, weights, output = (Path(folder.name) / name for name in ("model.mlir", "model.safetensors", "model.vmfb"))
-    flags = (*_FLAGS, *target.flags, f"--iree-parameter-import={PARAMETER_SCOPE}={weights}")
+    flags = (
+        *_FLAGS,
+        *target.flags,
+        f"--iree-parameter-import={PARAMETER_SCOPE}={weights}",
+        *[_FINISH_STEPS] * bool(steps),
+    )
 
     def run_iree(program: Program) -> None:
         with ir_context():
@@ -75,11 +101,13 @@ def build(fused: Program, target: Target, *, plain: bool = False) -> Compiled:
 
     try:
         with ir_context():
-            program = _lowered(fused, target, plain)
+            program = _lowered(fused, target, plain, steps)
+            attached = {name: program.store[key] for name, key in read(program.module, ATTACHED, {}).items()}
         program.store.save(weights, "")
         program.store = WeightStore()  # frees the packed weights before IREE reads them
         notices = program.notices + compile_or_recover(program, run_iree)
         weights.unlink()
+        _attach(output, attached)
     except BaseException as error:
         folder.cleanup()
         if isinstance(error, OSError):
@@ -92,6 +120,13 @@ def build(fused: Program, target: Target, *, plain: bool = False) -> Compiled:
     return Compiled(output, keep=folder, notices=notices)
 
 
+def _attach(path: Path, files: Mapping[str, np.ndarray]) -> None:
+    """A .vmfb is a zip archive, whose directory IREE does not read."""
+    for name, content in files.items():
+        with zipfile.ZipFile(path, "a") as archive:
+            archive.writestr(zipfile.ZipInfo(f"{name}.gz"), content.tobytes())
+
+
 def _mark_checked_indices(program: Program) -> None:
     """Those that the signature's bounds cover need no check in the model."""
     for argument in program.body.arguments:
@@ -100,9 +135,9 @@ def _mark_checked_indices(program: Program) -> None:
                 write(op, CHECKED, True)
 
 
-def _lowered(fused: Program, target: Target, plain: bool) -> Program:
+def _lowered(fused: Program, target: Target, plain: bool, steps: Sequence[Pass]) -> Program:
     backend, signature = backend_of(target), header.signature_of(fused)
-    program = pipeline.run(fused, [respell, "layout", *backend.passes(target)])
+    program = pipeline.run(fused, [respell, "layout", *backend.passes(target), *steps])
     if not target.wide and _is_wide(program):
         program = pipeline.run(program, NarrowIntegers())
         program.notices.append(f"{target.name} computes 64-bit integers in 32 bits. vulkan:generic64 has all 64")

@@ -1,5 +1,6 @@
 """A module that is loaded on a device, in one process."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -22,7 +23,7 @@ class Context:
         self._held = device.use(
             lambda: Held(module, device.held.objects, rt.VmContext(VM, [rt.create_hal_module(VM, device.hal), module]))
         )
-        self._function = module.lookup_function(ENTRY_POINT)
+        self._function = functools.cache(module.lookup_function)
         self._last_shapes: list[Shape] = []
 
     def _results(self, function: rt.VmFunction, arguments: rt.VmVariantList, count: int) -> rt.VmVariantList:
@@ -35,10 +36,12 @@ class Context:
         """The result of a function that takes nothing."""
         return self.device.use(lambda: int(self._results(function, rt.VmVariantList(0), 1).get_variant(0)))
 
-    def call(self, arrays: Sequence[np.ndarray | DeviceArray], fetch: Fetch[Array]) -> dict[str, Array]:
-        return self.device.use(lambda: self._call(arrays, fetch))
+    def call(
+        self, arrays: Sequence[np.ndarray | DeviceArray], fetch: Fetch[Array], name: str = ENTRY_POINT
+    ) -> dict[str, Array]:
+        return self.device.use(lambda: self._call(arrays, fetch, name))
 
-    def _call(self, arrays: Sequence[np.ndarray | DeviceArray], fetch: Fetch[Array]) -> dict[str, Array]:
+    def _call(self, arrays: Sequence[np.ndarray | DeviceArray], fetch: Fetch[Array], name: str) -> dict[str, Array]:
         shapes = [array.shape for array in arrays]
         if shapes != self._last_shapes:
             # The allocator reuses only blocks of equal size, so those of other shapes would pile up.
@@ -47,7 +50,7 @@ class Context:
         arguments = rt.VmVariantList(len(arrays))
         for array in arrays:
             arguments.push_ref((array.view if isinstance(array, DeviceArray) else self.device.upload(array)).ref)
-        results, outputs = self._results(self._function, arguments, len(self._outputs)), {}
+        results, outputs = self._results(self._function(name), arguments, len(self._outputs)), {}
         for index, spec in enumerate(self._outputs):  # A comprehension's cell would outlive the cleared frame.
             outputs[spec.name] = fetch(self.device, results.get_as_object(index, rt.HalBufferView), spec.dtype)
         return outputs

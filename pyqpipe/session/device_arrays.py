@@ -74,6 +74,10 @@ class DeviceArray:
         return device.use(lambda: DeviceArray(device, device.upload(array), array.dtype))
 
     @staticmethod
+    def empty(device: Device, shape: tuple[int, ...], dtype: DTypeLike) -> "DeviceArray":
+        return device.use(lambda: DeviceArray(device, device.allocate(shape, np.dtype(dtype)), dtype))
+
+    @staticmethod
     def borrow(device: Device, tensor: Any, name: str, dtype: str) -> "DeviceArray":
         """Another library's tensor of type `dtype`, which lies on `device`."""
         try:

@@ -1,7 +1,8 @@
 """An open IREE device. Each driver has a kind of its own."""
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 import iree.runtime as rt
@@ -66,6 +67,10 @@ class Device:
 
     def upload(self, array: np.ndarray) -> rt.HalBufferView:
         return self.allocator.allocate_buffer_copy(_MEMORY, _USAGE, self.hal, array, _element_type(array.dtype))
+
+    def allocate(self, shape: Sequence[int], dtype: np.dtype) -> rt.HalBufferView:
+        buffer = self.allocator.allocate_buffer(_MEMORY, _USAGE, math.prod(shape) * dtype.itemsize)
+        return rt.HalBufferView(buffer, list(shape), _element_type(dtype))
 
     def _copied(self, view: rt.HalBufferView, memory: int, usage: int) -> rt.HalBuffer:
         target = self.allocator.allocate_buffer(memory, usage, view.get_buffer().byte_length())

@@ -102,6 +102,11 @@ def read_module(path: Path, reading: Reading, verify: bool) -> Memory:
         raise Error(f"Cannot read {path}: {error.strerror}. Give the path of a .vmfb file.") from None
 
 
+def read_part(memory: Memory, name: str) -> bytes | None:
+    with _Archive(cast(IO[bytes], _Cursor(memory))) as archive:
+        return archive.read(name) if name in archive.namelist() else None
+
+
 def _open(path: Path) -> IO[bytes]:
     mode = path.stat().st_mode
     if not stat.S_ISREG(mode) and not stat.S_ISDIR(mode):  # opening a pipe would wait for a writer

@@ -90,6 +90,21 @@ def reshape(value: ir.Value, sizes: Sequence[Expr], kind: ir.Type, new_sizes: Se
     ).result
 
 
+def import_tensor(view: ir.Value, kind: ir.RankedTensorType, consume: bool) -> ir.Value:
+    """The start of a caller's buffer. Kernels may write in place to one that is consumed."""
+    axes = (ir.IntegerAttr.get(mlir_type(INDEX), axis) for axis in range(kind.rank) if kind.is_dynamic_dim(axis))
+    sizes = [create("hal.buffer_view.dim", [view], [mlir_type(INDEX)], index=axis).result for axis in axes]
+    buffer = create("hal.buffer_view.buffer", [view], [ir.Type.parse("!hal.buffer")]).result
+    named: dict[str, Any] = {"target_encoding": ir.TypeAttr.get(kind), **({"consume": None} if consume else {})}
+    segments = _segments([buffer], sizes, [], [])
+    return create("hal.tensor.import", [buffer, *sizes], [kind], operandSegmentSizes=segments, **named).result
+
+
+def export_tensor(value: ir.Value, sizes: Sequence[Expr]) -> ir.Value:
+    operands, view = [value, *(size.value for size in sizes)], ir.Type.parse("!hal.buffer_view")
+    return create("hal.tensor.export", operands, [view], source_encoding=ir.TypeAttr.get(value.type)).result
+
+
 def define_executable(
     name: str, bindings: int, numbers: int, body: Callable[[list[ir.Value], list[Expr]], None], *, final: bool = True
 ) -> None:

@@ -11,6 +11,7 @@ class KernelSet:
     """This one has no kernels, and so leaves every op to the portable lowering."""
 
     preparation: tuple[Pass, ...] = ()  # the passes that bring ops into the forms that its kernels take
+    by_address = False  # whether its kernels can reach past the part of a buffer that a launch names
 
     def spelled_out(self) -> "KernelSet":
         """With its own instructions in plain arithmetic, so that any machine can test the kernels."""

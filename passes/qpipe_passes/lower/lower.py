@@ -10,7 +10,7 @@ from qpipe_dialect.attributes import write
 from qpipe_dialect.errors import Error, suggest
 from qpipe_passes.base import Pass
 from qpipe_passes.graph import before, kind, replace, users
-from qpipe_passes.lower import guards, size_checks, variants
+from qpipe_passes.lower import generation, guards, size_checks, variants
 from qpipe_passes.lower.cpu.isa import ISAS
 from qpipe_passes.lower.cpu.select import CpuKernels
 from qpipe_passes.lower.cuda.architectures import ARCHITECTURES
@@ -109,5 +109,8 @@ class Lower(Pass):
                 if readers:
                     with before(op):
                         substitute(op, constants.lower_constant(lowering, op))
+        for function in program.functions:
+            if function != program.main:
+                generation.take_buffers(function)
         variants.mark_kernels(lowering, faster)
         write(program.module, PARAMETERS, list(lowering.parameters.values()))

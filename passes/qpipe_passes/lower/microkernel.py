@@ -9,9 +9,10 @@ import numpy as np
 from torch_mlir import ir
 
 from qpipe_dialect import ops
+from qpipe_dialect.attributes import read
 from qpipe_dialect.records import Accumulation, Step
 from qpipe_passes import onnx_ops
-from qpipe_passes.graph import is_constant, users
+from qpipe_passes.graph import ORIGINAL, is_constant, users
 from qpipe_passes.lower.expr import Expr, Index, index, minimum, product
 from qpipe_passes.lower.matrices import Epilogue, Weights
 from qpipe_passes.lower.portable.constants import gather_rows
@@ -71,6 +72,16 @@ def pack(
     microkernels: Iterable[Microkernel[Machine, Layout]], machine: Machine, weights: Weights, rows: Index | None = None
 ) -> Packed[Layout] | str:
     """By the first microkernel that can, or else the reason that the last one gave."""
+    if (original := read(weights.op, ORIGINAL)) is None:
+        return _pack(microkernels, machine, weights, rows)
+    if (machine, original) not in (packings := weights.lowering.packings):
+        packings[machine, original] = _pack(microkernels, machine, weights, None)
+    return packings[machine, original]
+
+
+def _pack(
+    microkernels: Iterable[Microkernel[Machine, Layout]], machine: Machine, weights: Weights, rows: Index | None
+) -> Packed[Layout] | str:
     accumulation, is_shared = weights.accumulation, bool(gathers(weights.op.weight))
     reason = "no kernel decodes its encoding"
     for each in microkernels:

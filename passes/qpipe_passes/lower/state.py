@@ -19,6 +19,7 @@ class Lowering:
         self.program, self._main = program, program.main
         self.parameters: dict[str, str] = {}  # the store's key for each content
         self.kernels: dict[tuple[Any, Hashable], str] = {}  # the name for each kernel and its tensors' types
+        self.packings: dict[Hashable, Any] = {}  # of the weights that copies of a contraction share
         self._has_threads = False
 
     @contextmanager

@@ -57,8 +57,12 @@ def _move_graph(function: ir.OpView, arguments: Sequence[ir.Value], block: ir.Bl
 
 def split(lowering: Lowering, faster: Sequence[Isa]) -> None:
     """Makes the branches. `faster` runs from slow to fast."""
-    main = lowering.program.main
     _choose_at_load(lowering, faster)
+    for function in lowering.program.functions:
+        _split(lowering, function, faster)
+
+
+def _split(lowering: Lowering, main: ir.OpView, faster: Sequence[Isa]) -> None:
     with lowering.at_top():
         copies = [main.clone() for _ in range(len(faster) + 1)]
     body = main.regions[0].blocks[0]

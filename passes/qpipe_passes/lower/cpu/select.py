@@ -98,6 +98,8 @@ _KERNELS: dict[type, Callable[..., list[Tensor] | str]] = {
 class CpuKernels(KernelSet):
     isa: Isa
 
+    by_address = True
+
     def spelled_out(self) -> "CpuKernels":
         return CpuKernels(self.isa.spelled_out())
 

@@ -50,7 +50,8 @@ class LowerOnnx(Pass):
 
     def __call__(self, program: Program) -> None:
         graph = Graph(program, self._lower_block)
-        self._lower_block(graph, program.body)
+        for function in program.functions:
+            self._lower_block(graph, function.regions[0].blocks[0])
         program.sweep()
         for op in program.all_ops():
             if isinstance(op, onnx_ops.Constant) and not any(isinstance(user, OnnxOp) for user in users(op.result)):
