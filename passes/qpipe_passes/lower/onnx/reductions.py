@@ -9,7 +9,7 @@ import numpy as np
 from torch_mlir.dialects import arith
 
 from qpipe_passes.lower.control import fold
-from qpipe_passes.lower.expr import Expr, Index, constant, index, maximum, minimum, product, select
+from qpipe_passes.lower.expr import Expr, Index, ceil_div, constant, index, maximum, minimum, product, select
 from qpipe_passes.lower.onnx import maths
 from qpipe_passes.lower.onnx.general import (
     accumulator,
@@ -28,6 +28,8 @@ from qpipe_passes.lower.onnx.serial import Array, in_rows
 from qpipe_passes.lower.onnx.shapes import axis_flags, without
 from qpipe_passes.lower.onnx.sizes import Truth, choose, position_of, with_axis
 from qpipe_passes.lower.tensor import Tensor, elementwise, empty, generate, generic
+
+_BLOCK = 2048
 
 
 def lowest(dtype: np.dtype[Any]) -> float:
@@ -61,8 +63,24 @@ def _beside(
     return generic(operands, lambda value, *rest: body(widened(value), *rest[:-1]))
 
 
+def _block_sums(x: Tensor, axis: int) -> Tensor:
+    def total(at: list[Expr]) -> Expr:
+        def add(place: Expr, sums: list[Expr]) -> list[Expr]:
+            return [sums[0] + x[with_axis(at, axis, place)]]
+
+        start = at[axis] * _BLOCK
+        return fold(start, minimum(start + _BLOCK, x.shape[axis]), 1, [constant(0, x.dtype)], add)[0]
+
+    return generate(with_axis(x.shape, axis, ceil_div(x.shape[axis], _BLOCK)), x.dtype, total)
+
+
 def _sum(x: Tensor, axes: Collection[int]) -> Tensor:
-    return reduced(x, axes, 0, operator.add)
+    """An axis that may be long is summed in blocks. In one chain, a million equal terms would be off by 1%."""
+    for axis in sorted(axes, reverse=True):
+        size = x.shape[axis]
+        may_be_long = x.dtype == np.float32 and (isinstance(size, Expr) or size > 4 * _BLOCK)
+        x = reduced(_block_sums(x, axis) if may_be_long else x, [axis], 0, operator.add)
+    return x
 
 
 def _largest(x: Tensor, axes: Collection[int]) -> Tensor:

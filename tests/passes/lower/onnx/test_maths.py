@@ -63,3 +63,10 @@ def test_pow_follows_c(results):
 def test_a_remainder_is_exact(results):
     x, y, outputs = results
     assert_close(outputs["rest"], np.fmod, x, y, steps=0)
+
+
+def test_a_long_sum_keeps_its_digits():
+    text = '<ir_version: 10, opset_import: ["": 20]> g (float[n] x) => (float[1] y) { y = ReduceSum(x) }'
+    session = pyqpipe.Session(pyqpipe.compile(onnx.parser.parse_model(text)), 1)
+    for length in 0, 1, 2049, 4_000_000:
+        np.testing.assert_allclose(session.run({"x": np.full(length, 0.1, np.float32)})["y"], [length / 10], 1e-4)
