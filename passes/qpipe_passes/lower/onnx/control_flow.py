@@ -63,12 +63,12 @@ def _hidden(number: Index) -> Expr:
 
 
 def _handed_on(given: Tensor, shape: Sequence[int | None]) -> ir.Value:
-    """A tensor that enters a loop or leaves a branch, with no constant among the sizes that `shape` leaves free.
+    """A tensor that enters a loop or its next step, or leaves a branch, with its place and its free sizes hidden.
 
-    IREE's analysis of ranges may keep the first value that it sees of such a size, and allocate for that one.
+    If such a number is a constant on one way in, IREE's analysis of ranges may take it for that constant on all.
     """
     sizes = [_hidden(size) if fixed is None else fixed for size, fixed in zip(given.shape, shape, strict=True)]
-    return given.reshape(sizes).value if None in shape else given.cast(builtin_type(shape, given.dtype))
+    return _awaited(given.reshape(sizes).value if None in shape else given.cast(builtin_type(shape, given.dtype)))
 
 
 def _awaited(value: ir.Value) -> ir.Value:
@@ -95,7 +95,13 @@ def _appended(node: Node, stack: Tensor, item: Tensor, row: Expr, capacity: Expr
         free = zip(item.shape, shape_of(like)[1:], strict=True)
         sizes = [_hidden(size) if fixed is None else fixed for size, fixed in free]
         larger, old = empty([_hidden(capacity), *sizes], item.dtype), stack.reshape([stack.shape[0], *sizes])
-        return [larger.with_part([0] * larger.rank, old).cast(_stack_type(like))]
+        blank = larger.cast(_stack_type(like))
+        return _either(  # A GPU's driver would refuse to copy the empty stack.
+            row.equals(0),
+            [blank.type],
+            lambda _: [blank],
+            lambda _: [larger.with_part([0] * larger.rank, old).cast(blank.type)],
+        )
 
     (roomy,) = _either(row.equals(stack.shape[0]), [_stack_type(like)], grown, lambda _: [stack.value])
     # To compute the item in place, IREE would move the branch above the values that it reads.
@@ -128,9 +134,9 @@ def loop(node: Node, most: Tensor | None = None, going: Tensor | None = None, *f
         capacity = minimum(maximum(done * 2, _FIRST_ROWS), count) if ends_early else count
         later = list(map(_handed_on, results, map(shape_of, states)))
         for value, item, like in zip(values[len(states) :], results[len(states) :], stacks, strict=True):
-            later.append(_appended(node, _stack(value, like), item, done, capacity, like))
-        # Without the wait, the host would queue every step at once, and each queued step holds memory.
-        scf.YieldOp([(done + 1).value, _number(node, again).value, *map(_awaited, later)])
+            # Without the wait, the host would queue every step at once, and each queued step holds memory.
+            later.append(_awaited(_appended(node, _stack(value, like), item, done, capacity, like)))
+        scf.YieldOp([(done + 1).value, _number(node, again).value, *later])
     steps, ends = Expr(op.results[0], INDEX), list(op.results)[2:]
     full = map(_stack, ends[len(states) :], stacks)
     return [*map(Tensor.like, ends, states), *(each.part([0] * each.rank, [steps, *each.shape[1:]]) for each in full)]
