@@ -73,3 +73,11 @@ def test_an_op_that_loading_would_rewrite_is_rewritten_in_a_saved_file(tmp_path)
     pyqpipe.run_passes(onnx.parser.parse_model(text.format("Relu(x)")), normalize).save(tmp_path / "old.mlir")
     wanted = onnx.parser.parse_model(text.format("LpNormalization<axis = 2, p = 1>(x)"))
     assert_right(pyqpipe.compile(tmp_path / "old.mlir"), wanted)
+
+
+def test_a_gather_from_a_column_needs_no_second_compile():
+    text = """<ir_version: 10, opset_import: ["": 20]> g (float[1, n, 2] x, float[1, m, 1] z) => (float[1, ?, 1] y) {
+        a, b = Split<axis = 2, num_outputs = 2>(x)  y = Add(b, z) }"""
+    compiled = pyqpipe.compile(onnx.parser.parse_model(text))
+    inputs = {"x": np.float32([[[1, 2], [3, 4]]]), "z": np.float32([[[10]]])}
+    assert not compiled.notices and pyqpipe.Session(compiled).run(inputs)["y"].tolist() == [[[12], [14]]]

@@ -39,7 +39,9 @@ def transpose(node: Node, x: Tensor, *, perm: Sequence[int] = ()) -> Tensor:
 
 
 def _cut(node: Node, x: Tensor, starts: Sequence[Index], steps: Sequence[Index], shape: Sequence[Index]) -> Tensor:
-    if not node.on_host and all(step == 1 for step in steps):
+    """A column is copied, since IREE cannot gather from a view whose elements lie apart."""
+    is_column = next((size == 1 for size, whole in zip(shape[::-1], x.shape[::-1], strict=True) if whole != 1), False)
+    if not node.on_host and not is_column and all(step == 1 for step in steps):
         return x.part(starts, shape)
     return node.generate(
         shape, lambda at: x[[a * step + start for a, step, start in zip(at, steps, starts, strict=True)]]
