@@ -9,7 +9,7 @@ import numpy as np
 from torch_mlir.dialects import arith
 
 from qpipe_passes.lower.control import fold
-from qpipe_passes.lower.expr import Expr, Index, ceil_div, constant, index, maximum, minimum, product, select
+from qpipe_passes.lower.expr import Expr, Index, constant, index, maximum, minimum, product, select
 from qpipe_passes.lower.onnx import maths
 from qpipe_passes.lower.onnx.general import (
     accumulator,
@@ -63,23 +63,32 @@ def _beside(
     return generic(operands, lambda value, *rest: body(widened(value), *rest[:-1]))
 
 
-def _block_sums(x: Tensor, axis: int) -> Tensor:
-    def total(at: list[Expr]) -> Expr:
-        def add(place: Expr, sums: list[Expr]) -> list[Expr]:
-            return [sums[0] + x[with_axis(at, axis, place)]]
+def _sum_in_blocks(node: Node, x: Tensor, axis: int) -> Tensor:
+    """In a kernel of its own, since IREE would copy these loops into each element that reads the sum."""
 
-        start = at[axis] * _BLOCK
-        return fold(start, minimum(start + _BLOCK, x.shape[axis]), 1, [constant(0, x.dtype)], add)[0]
+    def line(row: Expr, source: Array, target: Array) -> None:
+        (_, length, width), zero = source.shape, [constant(0, x.dtype)]
+        outer, inner = row // maximum(width, 1), row % maximum(width, 1)
 
-    return generate(with_axis(x.shape, axis, ceil_div(x.shape[axis], _BLOCK)), x.dtype, total)
+        def add_term(place: Expr, sums: list[Expr]) -> list[Expr]:
+            return [sums[0] + source[outer, place, inner]]
+
+        def add_block(start: Expr, sums: list[Expr]) -> list[Expr]:
+            return [sums[0] + fold(start, minimum(start + _BLOCK, length), 1, zero, add_term)[0]]
+
+        target[row,] = fold(0, length, _BLOCK, zero, add_block)[0]
+
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    lines, count = x.reshape([product(before), x.shape[axis], product(after)]), product([*before, *after])
+    return in_rows(node.graph, count, [lines], [empty([count], x.dtype)], line)[0].reshape([*before, *after])
 
 
-def _sum(x: Tensor, axes: Collection[int]) -> Tensor:
+def _sum(node: Node, x: Tensor, axes: Collection[int]) -> Tensor:
     """An axis that may be long is summed in blocks. In one chain, a million equal terms would be off by 1%."""
     for axis in sorted(axes, reverse=True):
         size = x.shape[axis]
         may_be_long = x.dtype == np.float32 and (isinstance(size, Expr) or size > 4 * _BLOCK)
-        x = reduced(_block_sums(x, axis) if may_be_long else x, [axis], 0, operator.add)
+        x = _sum_in_blocks(node, x, axis) if may_be_long else reduced(x, [axis], 0, operator.add)
     return x
 
 
@@ -91,7 +100,7 @@ def _smallest(x: Tensor, axes: Collection[int]) -> Tensor:
     return reduced(_each(x), axes, highest(x.dtype), SMALLER)
 
 
-def _mean(x: Tensor, axes: Collection[int]) -> Tensor:
+def _mean(node: Node, x: Tensor, axes: Collection[int]) -> Tensor:
     count = product([x.shape[axis] for axis in axes])
 
     def divide(total: Expr) -> Expr:
@@ -100,7 +109,7 @@ def _mean(x: Tensor, axes: Collection[int]) -> Tensor:
         quotient = abs(total) // index(maximum(count, 1)).astype(total.dtype)
         return select(total < 0, -quotient, quotient)
 
-    return _each(_sum(_each(x), axes), divide)
+    return _each(_sum(node, _each(x), axes), divide)
 
 
 def _floats(x: Tensor) -> Tensor:
@@ -113,22 +122,24 @@ def _exponentials(x: Tensor, axes: Collection[int]) -> tuple[Tensor, Tensor]:
     return _beside(x, axes, [top], lambda value, shift: maths.exp(value - shift), top.dtype), top
 
 
-def _log_sum_exp(x: Tensor, axes: Collection[int]) -> Tensor:
+def _log_sum_exp(node: Node, x: Tensor, axes: Collection[int]) -> Tensor:
     terms, top = _exponentials(_floats(x), axes)
-    return elementwise([_sum(terms, axes), top], top.dtype, lambda total, shift: maths.log(total) + shift)
+    return elementwise([_sum(node, terms, axes), top], top.dtype, lambda total, shift: maths.log(total) + shift)
 
 
-REDUCTIONS: dict[str, Callable[[Tensor, Collection[int]], Tensor]] = {
-    "ReduceL1": lambda x, axes: _sum(_each(x, abs), axes),
-    "ReduceL2": lambda x, axes: _each(_sum(_each(_floats(x), lambda value: value * value), axes), Expr.sqrt),
-    "ReduceLogSum": lambda x, axes: _each(_sum(_each(_floats(x)), axes), maths.log),
+REDUCTIONS: dict[str, Callable[[Node, Tensor, Collection[int]], Tensor]] = {
+    "ReduceL1": lambda node, x, axes: _sum(node, _each(x, abs), axes),
+    "ReduceL2": lambda node, x, axes: _each(
+        _sum(node, _each(_floats(x), lambda value: value * value), axes), Expr.sqrt
+    ),
+    "ReduceLogSum": lambda node, x, axes: _each(_sum(node, _each(_floats(x)), axes), maths.log),
     "ReduceLogSumExp": _log_sum_exp,
-    "ReduceMax": _largest,
+    "ReduceMax": lambda _, x, axes: _largest(x, axes),
     "ReduceMean": _mean,
-    "ReduceMin": _smallest,
-    "ReduceProd": lambda x, axes: reduced(_each(x), axes, 1, operator.mul),
-    "ReduceSum": lambda x, axes: _sum(_each(x), axes),
-    "ReduceSumSquare": lambda x, axes: _sum(_each(x, lambda value: value * value), axes),
+    "ReduceMin": lambda _, x, axes: _smallest(x, axes),
+    "ReduceProd": lambda _, x, axes: reduced(_each(x), axes, 1, operator.mul),
+    "ReduceSum": lambda node, x, axes: _sum(node, _each(x), axes),
+    "ReduceSumSquare": lambda node, x, axes: _sum(node, _each(x, lambda value: value * value), axes),
 }
 _ON_HOST = {
     "ReduceMax": maths.larger,
@@ -169,18 +180,18 @@ def reduce(
         for element in rest:
             first = _ON_HOST[node.op_type](first, element)
         return node.generate(node.shape(shape), lambda _: first)
-    return _finished(node, REDUCTIONS[node.op_type](*_sorted_axes(x, flags)), shape)
+    return _finished(node, REDUCTIONS[node.op_type](node, *_sorted_axes(x, flags)), shape)
 
 
 @lowers("GlobalAveragePool", "GlobalMaxPool")
 def global_pool(node: Node, x: Tensor) -> Tensor:
-    result = (_largest if node.op_type == "GlobalMaxPool" else _mean)(x, range(2, x.rank))
+    result = REDUCTIONS["ReduceMax" if node.op_type == "GlobalMaxPool" else "ReduceMean"](node, x, range(2, x.rank))
     return _finished(node, result, [*x.shape[:2], *[1] * (x.rank - 2)])
 
 
 @lowers("GlobalLpPool")
 def global_lp_pool(node: Node, x: Tensor, *, p: int = 2) -> Tensor:
-    total = _sum(_each(x, lambda value: maths.power(abs(value), constant(p, value.dtype))), range(2, x.rank))
+    total = _sum(node, _each(x, lambda value: maths.power(abs(value), constant(p, value.dtype))), range(2, x.rank))
     root = _each(total, lambda value: maths.power(value, constant(1 / p, value.dtype)))
     return _finished(node, root, [*x.shape[:2], *[1] * (x.rank - 2)])
 
@@ -219,7 +230,7 @@ def hardmax(node: Node, x: Tensor, *, axis: int = -1) -> Tensor:
 def softmax(node: Node, x: Tensor, *, axis: int = -1) -> Tensor:
     axes = [axis % x.rank]
     terms, _ = _exponentials(x, axes)
-    return _beside(terms, axes, [_sum(terms, axes)], lambda term, whole: cast(term / whole, x.dtype), x.dtype)
+    return _beside(terms, axes, [_sum(node, terms, axes)], lambda term, whole: cast(term / whole, x.dtype), x.dtype)
 
 
 @lowers("LogSoftmax")
@@ -227,8 +238,8 @@ def log_softmax(node: Node, x: Tensor, *, axis: int = -1) -> Tensor:
     """The terms that are 1 are summed apart, or a probability near 1 would get a logarithm of 0."""
     axes = [axis % x.rank]
     terms, top = _exponentials(x, axes)
-    ones = _sum(_each(terms, lambda term: select(term.equals(1), term, 0)), axes)
-    others = _sum(_each(terms, lambda term: select(term.equals(1), 0, term)), axes)
+    ones = _sum(node, _each(terms, lambda term: select(term.equals(1), term, 0)), axes)
+    others = _sum(node, _each(terms, lambda term: select(term.equals(1), 0, term)), axes)
     logs = elementwise([ones, others], top.dtype, lambda count, rest: maths.log1p(count - 1.0 + rest))
     return _beside(x, axes, [top, logs], lambda value, shift, log: cast(value - shift - log, x.dtype), x.dtype)
 
@@ -246,9 +257,9 @@ def layer_norm(
 ) -> list[Tensor]:
     """`stash_type` is the type of the statistics that are returned."""
     axes = range(axis % x.rank, x.rank)
-    mean = _mean(x, axes)
+    mean = _mean(node, x, axes)
     squares = _beside(x, axes, [mean], lambda value, centre: (value - centre) * (value - centre), mean.dtype)
-    inverse = _each(_mean(squares, axes), lambda variance: 1.0 / (variance + epsilon).sqrt())
+    inverse = _each(_mean(node, squares, axes), lambda variance: 1.0 / (variance + epsilon).sqrt())
     normal = _beside(x, axes, [mean, inverse], lambda value, centre, factor: (value - centre) * factor, mean.dtype)
     factors = [each for each in (gain, offset) if each is not None]
     node.check_equal(common_shape(node, [x.shape, *(each.shape for each in factors)], stretch=True), x.shape)
