@@ -81,3 +81,12 @@ def test_a_gather_from_a_column_needs_no_second_compile():
     compiled = pyqpipe.compile(onnx.parser.parse_model(text))
     inputs = {"x": np.float32([[[1, 2], [3, 4]]]), "z": np.float32([[[10]]])}
     assert not compiled.notices and pyqpipe.Session(compiled).run(inputs)["y"].tolist() == [[[12], [14]]]
+
+
+def test_a_loop_with_no_count_needs_no_second_compile():
+    text = """<ir_version: 10, opset_import: ["": 20]> g (float[3] x) => (float[3] y)
+    <bool on = {1}, int64 last = {2}> {
+        y = Loop("", on, x) <body = step (int64 i, bool c, float[3] s) => (bool going, float[3] next) {
+            next = Add(s, s)  going = Less(i, last) }> }"""
+    compiled = pyqpipe.compile(onnx.parser.parse_model(text))
+    assert not compiled.notices and pyqpipe.Session(compiled).run({"x": np.float32([1, 2, 3])})["y"][2] == 24

@@ -114,19 +114,20 @@ def loop(node: Node, most: Tensor | None = None, going: Tensor | None = None, *f
     body = node.op.regions[0].blocks[0]
     (step, condition, *states), stacks = body.arguments, list(node.op.results)[len(first) :]
     count = index(2**62) if most is None else _number(node, most).astype(INDEX)
-    carried = [_hidden(0).value, (constant(True, bool) if going is None else _number(node, going)).value]
-    carried += map(_handed_on, first, map(shape_of, states))
+    carried = [_hidden(0).value, *map(_handed_on, first, map(shape_of, states))]
     for stack in stacks:
         sizes = [_hidden(0) if size is None else size for size in (None, *shape_of(stack)[1:])]
         carried.append(empty(sizes, dtype_of(stack)).value)
+    # IREE drops the condition from the results, and crashes if that moves a tensor, so it comes last.
+    carried.append((constant(True, bool) if going is None else _number(node, going)).value)
     types = [value.type for value in carried]
     op = scf.WhileOp(types, carried)
     test, turn = op.before.blocks.append(*types), op.after.blocks.append(*types)
     with ir.InsertionPoint(test):
-        more = (Expr(test.arguments[0], INDEX) < count) & Expr(test.arguments[1], np.dtype(bool))
+        more = (Expr(test.arguments[0], INDEX) < count) & Expr(test.arguments[-1], np.dtype(bool))
         scf.ConditionOp(more.value, test.arguments)
     with ir.InsertionPoint(turn):
-        done, values = Expr(turn.arguments[0], INDEX), list(turn.arguments)[2:]
+        done, values = Expr(turn.arguments[0], INDEX), list(turn.arguments)[1:-1]
         true = known([constant(True, bool)], static_shape(condition))
         arguments = [known([done.astype(np.int64)], static_shape(step)), true, *map(Tensor.like, values, states)]
         again, *results = _inline(node, body, arguments, turn)
@@ -136,7 +137,7 @@ def loop(node: Node, most: Tensor | None = None, going: Tensor | None = None, *f
         for value, item, like in zip(values[len(states) :], results[len(states) :], stacks, strict=True):
             # Without the wait, the host would queue every step at once, and each queued step holds memory.
             later.append(_awaited(_appended(node, _stack(value, like), item, done, capacity, like)))
-        scf.YieldOp([(done + 1).value, _number(node, again).value, *later])
-    steps, ends = Expr(op.results[0], INDEX), list(op.results)[2:]
+        scf.YieldOp([(done + 1).value, *later, _number(node, again).value])
+    steps, ends = Expr(op.results[0], INDEX), list(op.results)[1:-1]
     full = map(_stack, ends[len(states) :], stacks)
     return [*map(Tensor.like, ends, states), *(each.part([0] * each.rank, [steps, *each.shape[1:]]) for each in full)]
