@@ -138,9 +138,10 @@ def bytes_of(binding: ir.Value, size: Expr) -> ir.Value:
 
 
 def elements_of(binding: ir.Value, size: Expr, element: ir.Type) -> ir.Value:
-    """Without the free offset in the type, GPUs drop the binding's own."""
+    """Without the free offset in the type, GPUs drop the binding's own. With it, Vulkan fails on one known to be 0."""
     kind = ir.Type.parse(f"memref<?x{element}, strided<[1], offset: ?>>")
-    return create("stream.binding.subspan", [binding, index(0).value, size.value], [kind]).result
+    hidden_zero = workgroup("id") // workgroup("count") * 64
+    return create("stream.binding.subspan", [binding, hidden_zero.value, size.value], [kind]).result
 
 
 def workgroup(what: str) -> Expr:

@@ -8,6 +8,7 @@ import pyqpipe
 from conformance.hard_cases import graph, i64, normal
 from conformance.judging import RIGHT, judge
 from devices import need
+from models import Net
 from qpipe_dialect.context import ir_context
 from qpipe_passes.lower.onnx.forms import IREE_FORMS
 from qpipe_passes.lower.onnx.node import LOWERINGS
@@ -79,3 +80,12 @@ def test_an_unknown_value_is_refused_at_load():
     )
     with pytest.raises(pyqpipe.Error, match=r"Pad \(node 'edges'\): its mode is 'symmetric', and not one of constant"):
         pyqpipe.load(model.model)
+
+
+@pytest.mark.parametrize("target", ["cpu", "vulkan:generic"])
+def test_plain_loops_reach_a_buffer_at_any_offset(target):
+    need(target)
+    net, x = Net(), np.random.default_rng(0).standard_normal((3, 50), np.float32)
+    model = net.model(net.CumSum(net.Softmax(net.input("x", ["rows", "length"])), np.int64(1)))
+    [actual] = pyqpipe.Session(pyqpipe.compile(model, target)).run({"x": x}).values()
+    np.testing.assert_allclose(actual, np.exp(x).cumsum(1) / np.exp(x).sum(1, keepdims=True), rtol=1e-5)
