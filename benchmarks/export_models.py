@@ -108,7 +108,8 @@ def from_torch(name: str, path: Path) -> None:
     repository, task, settings = FROM_TORCH[name]
     torch.manual_seed(0)
     kind = getattr(transformers, f"AutoModelFor{task}")
-    model = kind.from_pretrained(repository, dtype=torch.float32, **settings) if repository else random_mobilenet()
+    settings = settings | {"dtype": torch.float32, "use_kernels": False}  # kernels from a hub would not export
+    model = kind.from_pretrained(repository, **settings) if repository else random_mobilenet()
     if task == "ImageClassification":
         example = {"pixel_values": torch.zeros(batch_size(name), 3, 224, 224)}
     else:

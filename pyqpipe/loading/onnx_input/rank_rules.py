@@ -47,6 +47,7 @@ RANKS: dict[str, Callable[..., int | None]] = {
     "Col2Im": _with_length(lambda _, length: length + 2),
     "Compress": lambda node, shape, _: 1 if attribute(node, "axis") is None else len(shape),
     "ConstantOfShape": _with_length(lambda _, length: length, 0),
+    "ConvInteger": _same,
     "Expand": _with_length(max),
     "GatherND": _tuples,
     "OneHot": lambda _, shape, *__: len(shape) + 1,
