@@ -85,6 +85,8 @@ CASES = {
     "scatter_from_itself": graph('(float[3,3] x, int64[3,3] i) => (float[3,3] y) { n = Neg(x) y = ScatterElements<axis=1, reduction="add">(n, i, n) }', [{"x": normal(3, 3), "i": i64([1, 2, 0], [2, 2, 1], [1, 0, 1])}]),
     "scatter_shifts_its_rows": one("n = Neg(x) u = Slice(n, s, e) y = ScatterND(n, i, u)", normal(4, 3), "4,3", weights={"s": i64(0), "e": i64(3), "i": i64([1], [2], [3])}),
     "loop_state_shares_a_buffer": graph("(float[T,N,4] x, float[1,N,1] h) => (float[T,1,N,1] y) { y = GRU<hidden_size=1, linear_before_reset=1>(x, w, r, , , h) }", [{"x": normal(3, 2, 4), "h": normal(1, 2, 1)}], {"w": normal(1, 3, 4), "r": normal(1, 3, 1)}),
+    "gather_from_a_cut_column": graph("(float[5,C] x, int64[9] i) => (float[9,1] y) { c = Slice(x, s, e, e) y = Gather(c, i) }", [{"x": normal(5, 3), "i": rng.integers(0, 5, 9)}], {"s": i64(0), "e": i64(1)}),
+    "gather_from_a_picked_column": graph("(float[5,C] x, int64[9] i) => (float[9] y) { c = Gather<axis=1>(x, k) y = Gather(c, i) }", [{"x": normal(5, 3), "i": rng.integers(0, 5, 9)}], {"k": np.int64(0)}),
     # Inputs that have no answer.
     "gather_out_of_range": graph("(float[5,3] x, int64[2] i) => (float[2,3] y) { j = Add(i, one) y = Gather(x, j) }", [{"x": normal(5, 3), "i": i64(1, 4000)}], {"one": i64(1)}, error=True),
     "reshape_does_not_divide": one("y = Reshape(x, s)", normal(1, 10), "?,4", "1,T", weights={"s": i64(-1, 4)}, error=True),

@@ -93,14 +93,19 @@ class Tensor:
         return Tensor(tensor.insert_slice(part.value, self.value, *_box(start, part.shape)), self.shape, self.dtype)
 
 
+def masked(number: Expr) -> Expr:
+    """The same size or position, which IREE's patterns no longer see through."""
+    return number & 2**63 - 1
+
+
 def _box(start: Sequence[Index], shape: Sequence[Index]) -> list[list[object]]:
     """Offsets, sizes and strides as the slice ops take them: the computed ones, then all.
 
-    The mask changes no value. It ends IREE's search for a slice's bounds, which would follow every size back to the
-    inputs, in a time that is exponential in the model's depth.
+    The mask ends IREE's search for a slice's bounds, which would follow every size back to the inputs, in a time that
+    is exponential in the model's depth.
     """
     groups, dynamic = (start, shape, [1] * len(shape)), ir.ShapedType.get_dynamic_size()
-    computed: list[list[object]] = [[(size & 2**63 - 1).value for size in dynamic_sizes(group)] for group in groups]
+    computed: list[list[object]] = [[masked(size).value for size in dynamic_sizes(group)] for group in groups]
     return [*computed, *([size if isinstance(size, int) else dynamic for size in group] for group in groups)]
 
 

@@ -131,6 +131,14 @@ def broadcasting(node: Node, operands: Sequence[Tensor], body: Callable[..., Exp
     return mapped(shape, node.dtype, operands, body)
 
 
+def is_column(source: Tensor, shape: Sequence[Index]) -> bool:
+    """Whether the elements of a part lie apart. IREE's gather from a view of such a part fails, or reads others.
+
+    So it must be copied, from `masked` positions, or IREE would turn the copy into that view.
+    """
+    return next((size == 1 for size, whole in zip(shape[::-1], source.shape[::-1], strict=True) if whole != 1), False)
+
+
 def reduced(source: Tensor, axes: Collection[int], start: float, combine: Callable[[Expr, Expr], Expr]) -> Tensor:
     """Drops `axes`. One at a time, which keeps the chains of additions short."""
     for axis in sorted(axes, reverse=True):

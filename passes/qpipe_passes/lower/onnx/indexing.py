@@ -10,12 +10,12 @@ from qpipe_passes.graph import CHECKED
 from qpipe_passes.lower.control import for_
 from qpipe_passes.lower.expr import INDEX, Expr, Index, index, product, select
 from qpipe_passes.lower.onnx import maths
-from qpipe_passes.lower.onnx.general import cast, check_elements, widened
+from qpipe_passes.lower.onnx.general import cast, check_elements, is_column, widened
 from qpipe_passes.lower.onnx.known import Constant
 from qpipe_passes.lower.onnx.node import Node, lowers
 from qpipe_passes.lower.onnx.serial import Array, apart_from, in_rows
 from qpipe_passes.lower.onnx.sizes import Truth, choose, clamped, equal, every, from_end, position_of, with_axis
-from qpipe_passes.lower.tensor import Tensor, generate
+from qpipe_passes.lower.tensor import Tensor, generate, masked
 
 OUT_OF_RANGE = "has an index out of range"
 Reduction = Literal["none", "add", "mul", "max", "min"]
@@ -68,7 +68,13 @@ def gather(node: Node, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     size, end = x.shape[axis], axis + indices.rank
     _check_axis(node, indices, size)
     shape = node.shape([*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]])
-    return node.generate(shape, lambda at: x[[*at[:axis], _place(indices[at[axis:end]], size), *at[end:]]])
+    is_apart = is_column(x, with_axis(x.shape, axis, product(indices.shape)))
+
+    def element(at: list[Expr]) -> Expr:
+        outer = map(masked, at[:axis]) if is_apart else at[:axis]
+        return x[[*outer, _place(indices[at[axis:end]], size), *at[end:]]]
+
+    return node.generate(shape, element)
 
 
 @lowers("GatherElements")

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import Literal
 
 from qpipe_passes.lower.expr import INDEX, Expr, Index, constant, index, maximum, minimum, select
-from qpipe_passes.lower.onnx.general import check_elements, where
+from qpipe_passes.lower.onnx.general import check_elements, is_column, where
 from qpipe_passes.lower.onnx.node import Node, lowers
 from qpipe_passes.lower.onnx.shapes import axis_flags
 from qpipe_passes.lower.onnx.sizes import choose, clamped, either, equal, every, from_end, inside, modulo, with_axis
-from qpipe_passes.lower.tensor import Tensor, empty, generic
+from qpipe_passes.lower.tensor import Tensor, empty, generic, masked
 
 _FAR = 1 << 40  # beyond every size. Exporters write the ends of int64, with which arithmetic would overflow.
 
@@ -39,13 +39,15 @@ def transpose(node: Node, x: Tensor, *, perm: Sequence[int] = ()) -> Tensor:
 
 
 def _cut(node: Node, x: Tensor, starts: Sequence[Index], steps: Sequence[Index], shape: Sequence[Index]) -> Tensor:
-    """A column is copied, since IREE cannot gather from a view whose elements lie apart."""
-    is_column = next((size == 1 for size, whole in zip(shape[::-1], x.shape[::-1], strict=True) if whole != 1), False)
-    if not node.on_host and not is_column and all(step == 1 for step in steps):
+    is_apart = is_column(x, shape)
+    if not node.on_host and not is_apart and all(step == 1 for step in steps):
         return x.part(starts, shape)
-    return node.generate(
-        shape, lambda at: x[[a * step + start for a, step, start in zip(at, steps, starts, strict=True)]]
-    )
+
+    def element(at: list[Expr]) -> Expr:
+        places = map(masked, at) if is_apart else at
+        return x[[a * step + start for a, step, start in zip(places, steps, starts, strict=True)]]
+
+    return node.generate(shape, element)
 
 
 def _span(size: Index, start: Index, end: Index, step: Index) -> tuple[Index, Index]:
