@@ -101,6 +101,7 @@ CASES = {
     "resize_axes": one('y = Resize<mode="nearest", axes=[2,3]>(x, , , s)', normal(1, 2, 4, 5), "1,2,7,9", weights={"s": i64(7, 9)}),
     "resize_antialias": one('y = Resize<mode="linear", antialias=1>(x, , , s)', normal(1, 2, 12, 12), "1,2,5,5", weights={"s": i64(1,2,5,5)}),
     "matmul_vector": one("y = MatMul(x, w)", normal(2, 3, 8), "2,3", weights={"w": normal(8)}),
+    "unsigned_constant_output": graph("(float[2,3] x) => (float[3,2] y, uint8[2] c) { y = Transpose(x) c = Identity(k) }", [{"x": normal(2, 3)}], {"k": np.uint8([1, 200])}),
     "roi_align": graph("(float[1,2,8,8] x, float[2,4] r, int64[2] b) => (float[2,2,3,3] y) { y = RoiAlign<output_height=3, output_width=3, sampling_ratio=2>(x, r, b) }", [{"x": normal(1, 2, 8, 8), "r": f32([0, 0, 5, 5], [1.5, 2, 7, 6]), "b": i64(0, 0)}]),
     "nms_with_threshold": graph("(float[1,4,4] b, float[1,1,4] s) => (int64[?,3] y) { y = NonMaxSuppression(b, s, m, i, t) }", [{"b": f32([[0, 0, 1, 1], [0, .1, 1, 1.1], [0, 5, 1, 6], [0, 9, 1, 10]]), "s": f32([[.9, .8, .6, .1]])}], {"m": i64(10), "i": f32(.5), "t": f32(.3)}),
 }

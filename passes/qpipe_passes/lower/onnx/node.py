@@ -4,7 +4,7 @@ import inspect
 import math
 import typing
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeVar
 
 import numpy as np
@@ -75,7 +75,8 @@ class Graph:
 
     def bind(self, old: ir.Value, tensor: Tensor) -> None:
         """The users of `old` get `tensor`, and those that are lowered here also get what is known of it."""
-        new = tensor.to_graph(old)
+        is_unsigned = isinstance(tensor, Constant) and tensor.dtype.kind == "u"  # IREE would fold it to a signed one
+        new = (replace(tensor, value=iree_ops.barrier(tensor.value)) if is_unsigned else tensor).to_graph(old)
         self.tensors[new] = tensor
         old.replace_all_uses_with(new)
 
