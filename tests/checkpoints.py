@@ -36,8 +36,8 @@ def config_of(kind, **changes):
     return {"model_type": kind, "eos_token_id": 257, **CONFIGS[kind], **changes}
 
 
-def _shapes(config):
-    """Of each layer's weight, and whether it has a bias."""
+def shapes_of(config):
+    """The name of each layer, the shape of its weight, and the length of any bias."""
     kind, rows = config["model_type"], config["vocab_size"]
     if kind == "gpt2":
         width = config["n_embd"]
@@ -68,7 +68,7 @@ def _shapes(config):
 def random_tensors(config, dtype=ml_dtypes.bfloat16):
     """Pairs of a name and an array."""
     rng = np.random.default_rng(0)
-    for name, shape, bias in _shapes(config):
+    for name, shape, bias in shapes_of(config):
         noise = rng.standard_normal(shape, np.float32)
         yield f"{name}.weight", (noise * (1.5 / min(shape) ** 0.5) if shape[1:] else 1 + noise / 4).astype(dtype)
         if bias:
@@ -94,7 +94,12 @@ def _tokenizer():
 def write_checkpoint(folder, config, tensors=None, *, shards=1):
     """Returns the tensors."""
     tensors = dict(tensors or random_tensors(config))
-    settings = {"bos_token": "<s>", "eos_token": {"content": "<end>"}, "chat_template": TEMPLATE}
+    settings = {
+        "bos_token": "<s>",
+        "eos_token": {"content": "<end>", "__type": "AddedToken"},
+        "chat_template": TEMPLATE,
+    }
+    settings["tokenizer_class"] = "PreTrainedTokenizerFast"
     files = {"config.json": config, "tokenizer.json": _tokenizer(), "tokenizer_config.json": settings}
     places = {key: f"model{f'-{n % shards}' * (shards > 1)}.safetensors" for n, key in enumerate(tensors)}
     if shards > 1:

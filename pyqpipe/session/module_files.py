@@ -9,6 +9,7 @@ import stat
 import sys
 import weakref
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, cast
 
@@ -119,7 +120,11 @@ def _blank(size: int) -> Memory:
     if sys.platform == "win32":
         return Memory(-1, size)
     else:
-        return Memory(-1, size, flags=mmap.MAP_PRIVATE)
+        memory = Memory(-1, size, flags=mmap.MAP_PRIVATE)
+        if sys.platform == "linux":
+            with suppress(OSError):  # Large pages speed up reading all weights for one row, where the system has them.
+                memory.madvise(mmap.MADV_HUGEPAGE)
+        return memory
 
 
 def _copy(file: IO[bytes], size: int, wanted: int) -> Memory:

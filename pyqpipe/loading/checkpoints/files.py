@@ -26,7 +26,7 @@ def is_checkpoint(path: Path) -> bool:
     """A folder of ONNX files has a config.json too, and gets the ONNX reader's advice."""
     if path.as_posix().startswith(HUB):
         return True
-    return (path / CONFIG).is_file() and (any(path.glob("*.safetensors")) or not any(path.glob("*.onnx")))
+    return any((path / name).is_file() for name in (WEIGHTS, INDEX, *[CONFIG] * (not any(path.glob("*.onnx")))))
 
 
 def fetch(path: Path, names: list[str]) -> Path:

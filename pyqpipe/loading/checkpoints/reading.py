@@ -73,10 +73,12 @@ def _digest(paths: Sequence[Path]) -> str:
 
 def _read(path: Path, shapes: Mapping[str, Sequence[int]]) -> Model:
     folder = files.fetch(path, [*files.SMALL_FILES])
+    if not (folder / files.CONFIG).is_file():
+        raise Error(f"it has no {files.CONFIG}. Give a checkpoint as transformers saves it.")
     config = Settings(files.read_json(folder / files.CONFIG))
     architecture = _architecture(config)  # before the large download
     names = files.shard_names(folder)
-    shards = [files.fetch(path, names) / name for name in names]
+    shards = [*map(files.fetch(path, names).joinpath, names)]
     layers = Layers({key: each for shard in shards for key, each in files.list_tensors(shard).items()}, WeightStore())
     longest = config.count(architecture.longest_name, architecture.longest)
     program = _program(architecture, config, layers, longest, _tokens(shapes, longest))

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import math
 
 import numpy as np
 
@@ -31,6 +32,10 @@ class CachingSession(Session):
     def attached(self, name: str) -> bytes | None:
         content = read_part(self._loaded.memory, f"{name}.gz")
         return content and gzip.decompress(content)
+
+    @property
+    def cache_bytes(self) -> int:
+        return sum(math.prod(layer.shape) * layer.dtype.itemsize for layer in self._layers)
 
     def clear(self) -> None:
         self._held = []

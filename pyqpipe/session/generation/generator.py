@@ -39,6 +39,11 @@ class Generator:
         """The text so far, which `feed` goes on from."""
         return tuple(self._tokens)
 
+    @property
+    def cache_bytes(self) -> int:
+        """The cache is set aside at the first token. On a CPU, only the part in use takes memory."""
+        return self._session.cache_bytes
+
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:
         if (content := self._session.attached(TOKENIZER)) is None:
@@ -103,7 +108,9 @@ class Generator:
         sample = Sampler(temperature, top_k, top_p, seed)
         if max_tokens is not None and not (isinstance(max_tokens, Integral) and max_tokens >= 0):
             raise Error(f"max_tokens must be a whole number of 0 or more, not {max_tokens!r}.")
-        stops = self._language.stop_tokens if stop_tokens is None else stop_tokens and self._checked([*stop_tokens])
+        stops = (
+            self._language.stop_tokens if stop_tokens is None else (given := [*stop_tokens]) and self._checked(given)
+        )
         is_plain = isinstance(prompt, str)
         text = prompt if isinstance(prompt, str) else render_chat(self._language, prompt)
         if not (tokens := self._tokenizer.encode(text, add_special_tokens=is_plain)):

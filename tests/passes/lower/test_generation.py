@@ -19,7 +19,14 @@ from qpipe_passes.lower.generation import AddGeneration
 IDS = np.random.default_rng(0).integers(0, 256, 300)
 CASES = [("qwen2", "avx2", "int8"), ("mistral", "vulkan:generic", "float16")]
 if os.environ.get("PYQPIPE_FULL_MATRIX"):
-    targets = (*ISAS, "cpu:portable", "cpu:x86-64-v2+x86-64-v3", "vulkan", "vulkan:generic")
+    targets = (
+        *ISAS,
+        "cpu:portable",
+        "cpu:x86-64-v2+x86-64-v3",
+        "cpu:x86-64-v3+avx512-vnni",
+        "vulkan",
+        "vulkan:generic",
+    )
     caches = itertools.cycle(("float32", "float16", "int8"))
     CASES = [(kind, target, next(caches)) for kind in CONFIGS for target in targets]
 

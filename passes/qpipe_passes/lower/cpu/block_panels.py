@@ -15,8 +15,8 @@ from qpipe_passes.lower import epilogue
 from qpipe_passes.lower.control import fold, for_, in_chunks
 from qpipe_passes.lower.cpu.decoding import pack_fields
 from qpipe_passes.lower.cpu.loader import Loader
-from qpipe_passes.lower.cpu.memory import CACHE_LINE, Buffer
-from qpipe_passes.lower.cpu.panels import AHEAD, Accumulators, Panels, Tile
+from qpipe_passes.lower.cpu.memory import FAR_AHEAD, SPARSE, Buffer
+from qpipe_passes.lower.cpu.panels import Accumulators, Panels, Tile
 from qpipe_passes.lower.cpu.table_panels import PIECE, in_pieces
 from qpipe_passes.lower.expr import INDEX, Expr, Index, constant, fma, index, maximum, round_up, vector_of
 from qpipe_passes.lower.stored import Levels
@@ -129,8 +129,8 @@ class BlockPanels(Panels):
         """The vectors of each step of the run that starts at `step`."""
         row, count = 4 * self.width, 4 * self.isa.lanes
         packed += (panel * self.steps + step) // _RUN * (self.bits * row)
-        for line in range(0, self.bits * row, CACHE_LINE):
-            packed.prefetch(AHEAD + line, level=1)
+        for line in range(0, self.bits * row, SPARSE):
+            packed.prefetch(FAR_AHEAD + line)
 
         def vector(number: int, start: int) -> Expr:
             indices = constant(0, np.uint8, count)
@@ -145,7 +145,7 @@ class BlockPanels(Panels):
 
     def _scales(self, buffers: Sequence[Buffer], panel: Expr, block: Expr) -> list[Expr]:
         own, lanes = buffers[1] + (panel * self.blocks + block) * self.width, self.isa.lanes
-        own.prefetch(AHEAD // 4, level=1)
+        own.prefetch(FAR_AHEAD // 4)
         return [own.load(at, lanes).astype(np.float32) for at in range(0, self.width, lanes)]
 
     def _step(self, sums: Accumulators, rows: Sequence[Buffer], step: Expr, vectors: Sequence[Expr]) -> Accumulators:

@@ -16,7 +16,7 @@ from qpipe_passes.lower.cache import BLOCK
 from qpipe_passes.lower.control import fold, for_, in_chunks
 from qpipe_passes.lower.cpu.isa import Isa
 from qpipe_passes.lower.cpu.kernel import Kernel, share
-from qpipe_passes.lower.cpu.memory import CACHE_LINE, Buffer, on_stack
+from qpipe_passes.lower.cpu.memory import FAR_AHEAD, Buffer, on_stack
 from qpipe_passes.lower.expr import (
     INDEX,
     Expr,
@@ -37,7 +37,6 @@ from qpipe_passes.lower.state import Lowering
 from qpipe_passes.lower.tensor import Tensor
 
 _TALLEST = 6  # with the widest vectors of a tile, their accumulators just fit in registers
-_AHEAD = 2048  # bytes
 _LOWEST = -1e30
 
 
@@ -135,8 +134,7 @@ class CausalAttentionKernel(_CacheKernel):
 
         def advance(step: Expr, totals: list[Expr]) -> list[Expr]:
             source, column = vectors + step * pitch, scalars + step
-            for line in range(0, lanes * vectors.dtype.itemsize, CACHE_LINE):
-                source.view(np.int8).prefetch(_AHEAD + line, level=1)
+            source.view(np.int8).prefetch(FAR_AHEAD)
             shared = source.load(0, lanes).astype(np.float32)
             return [fma(column[row * stride], shared, total) for row, total in enumerate(totals)]
 
