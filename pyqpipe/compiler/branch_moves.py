@@ -20,6 +20,7 @@ from qpipe_dialect.errors import Error
 Move = tuple[str, str]  # registers as IREE prints them: i3, r3, or R3 for a reference that is given up
 _FLAGS = {"i": 0, "r": 0x8000, "R": 0xC000}
 _CAUSE = "it wrote a branch that overwrites its own values"
+_LARGE = 1 << 20
 _MOVE = re.compile(r"%([irR]\d+)->%([irR]\d+)")
 
 
@@ -64,12 +65,26 @@ def _encoded(moves: Sequence[Move]) -> bytes:
     return struct.pack(f"<{1 + 2 * len(moves)}H", len(moves), *registers)
 
 
-def mend_branches(path: Path) -> None:
-    command = [runtime_tool("iree-dump-module"), "--output=disassembly", path]
+def _disassembly(path: Path) -> str:
+    """A listing spells out all constants, so it is made from a copy in which the large ones have a length of 0."""
+    with zipfile.ZipFile(path) as archive, path.open("rb") as file:
+        _, *others = archive.infolist()
+        head = file.read(others[0].header_offset if others else -1)
+    for size in (each.file_size for each in others if each.file_size > _LARGE):
+        head = head.replace(struct.pack("<Q", size), bytes(8))
+    with (hollow := path.with_suffix(".hollow")).open("wb") as copy:
+        copy.write(head)
+        copy.truncate(path.stat().st_size)
+    command = [runtime_tool("iree-dump-module"), "--output=disassembly", hollow]
     done = subprocess.run([*map(str, command)], capture_output=True, errors="replace")
+    hollow.unlink()
     if done.returncode:
         raise Error("iree-dump-module cannot read what iree-compile wrote. Reinstall the package iree-base-runtime.")
-    if not (changes := {_encoded(old): _encoded(new) for old, new in repairs(done.stdout)}):
+    return done.stdout
+
+
+def mend_branches(path: Path) -> None:
+    if not (changes := {_encoded(old): _encoded(new) for old, new in repairs(_disassembly(path))}):
         return
     with zipfile.ZipFile(path) as archive:  # The program is its first member, and is not compressed.
         program, directory = archive.read(archive.infolist()[0]), archive.start_dir

@@ -8,6 +8,7 @@ import pytest
 import pyqpipe
 from conformance.hard_cases import graph, normal
 from conformance.judging import RIGHT, judge
+from models import Net
 from pyqpipe.compiler import branch_moves
 from pyqpipe.compiler.branch_moves import in_safe_order, repairs
 
@@ -85,3 +86,11 @@ def test_a_long_chain_of_computed_sizes_compiles():
     lists = {"shape": np.array([-1, 4]), "first": np.array([1, 0]), "last": np.array([-1, 9])}
     chain = graph(text, [{"x0": normal(3, 4)} | lists], {"pads": np.array([1, 0, 1, 0])})
     assert {each.kind for each in judge([chain]).values()} == {RIGHT}
+
+
+def test_the_listing_leaves_the_weights_out():
+    net = Net()
+    compiled = pyqpipe.compile(net.model(net.MatMul(net.input("x", [1, 600]), net.weight(600, 600))))
+    listing = branch_moves._disassembly(compiled.path)
+    assert "vm.call" in listing
+    assert len(listing) < compiled.size / 4
