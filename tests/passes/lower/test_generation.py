@@ -18,7 +18,7 @@ from qpipe_passes.lower.generation import AddGeneration
 
 IDS = np.random.default_rng(0).integers(0, 256, 300)
 CASES = [("qwen2", "avx2", "int8"), ("mistral", "vulkan:generic", "float16")]
-if os.environ.get("PYQPIPE_FULL_MATRIX"):
+if FULL := os.environ.get("PYQPIPE_FULL_MATRIX"):
     targets = (
         *ISAS,
         "cpu:portable",
@@ -41,8 +41,9 @@ def compiled_for(model, target, cache):
 
 @pytest.mark.parametrize(("kind", "target", "cache"), CASES)
 def test_any_cutting_of_a_text_gives_its_logits(kind, target, cache, tmp_path):
-    tensors = write_checkpoint(tmp_path, config := config_of(kind))
+    tensors = write_checkpoint(tmp_path, config := config_of(kind, vocab_size=6000))
     compiled = compiled_for(pyqpipe.load(tmp_path), target, cache)
+    assert "+" in target or compiled.size < 4 * sum(array.size for array in tensors.values()) + 1e6  # one copy
     exact, rounded = (logits_of(config, tensors, IDS, each) for each in ("float64", cache))
     whole = pyqpipe.Session(compiled).run({"input_ids": IDS[None]})["logits"][0]
     np.testing.assert_allclose(whole, exact, atol=3e-4)
@@ -58,6 +59,7 @@ def test_any_cutting_of_a_text_gives_its_logits(kind, target, cache, tmp_path):
     assert errors.max() < 3e-4 + cost.max() / 2
 
 
+@pytest.mark.skipif(not FULL, reason="make test-matrix runs it")
 def test_cuda_gets_one_copy_of_the_weights(tmp_path):
     need("cuda:sm_80")
     tensors = write_checkpoint(tmp_path, config_of("gpt2", n_layer=1, vocab_size=60000))
