@@ -181,14 +181,18 @@ def _layer(
         return w.op("Transpose", value, perm=[1, 0, 2]) if batch_first and value is not None else value
 
     x, steps, activations = swapped(source), dims(source)[1 if batch_first else 0], _activations(w, len(ways))
-    if (
-        h is not None
-        and isinstance(batch := dims(h)[0 if batch_first else 1], int)
-        and batch != dims(source)[0 if batch_first else 1]
-    ):
-        x = w.reshape(x, w.size(x, 0), batch, w.size(x, 2))  # A first state does not broadcast: it fixes the batch.
-    lengths = lengths and w.cast(w.op("Reshape", lengths, np.array([1, -1, 1])), INT64)
-    given = [swapped(state) for state in ((h, c) if w.node.op_type == "LSTM" else (h,))]
+    batch = dims(source)[axis := 0 if batch_first else 1]
+    if h is not None and isinstance(fixed := dims(h)[axis], int) and fixed != batch:
+        x, batch = w.reshape(x, w.size(x, 0), fixed, w.size(x, 2)), fixed
+
+    def first_state(state: ir.Value | None) -> Any:
+        """It does not broadcast. If it might, IREE would compute each step anew for each of its readers."""
+        if state is None or dims(state)[axis] == batch:
+            return swapped(state)
+        return w.reshape(swapped(state), len(ways), w.size(x, 1), w.size(recurrent, 2))
+
+    lengths = lengths and w.cast(w.reshape(lengths, 1, w.size(x, 1), 1), INT64)
+    given = [first_state(state) for state in ((h, c) if w.node.op_type == "LSTM" else (h,))]
     runs = []
     for number, back in enumerate(ways):
         cell = _Direction(w, x, number, (weight, recurrent, bias, peepholes), activations)

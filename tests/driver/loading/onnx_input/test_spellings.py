@@ -250,3 +250,19 @@ def test_the_phase_of_a_flat_frame_is_a_number():
     real, imaginary = result[0, 0].T
     assert np.abs(imaginary).max() < 1e-6 and real[0] == -8
     assert imaginary[0] > 0 and imaginary[-1] != 0
+
+
+def test_a_first_state_with_its_own_name_for_the_batch_does_not_broadcast():
+    net = Net()
+    x, h = net.input("x", [3, "batch", 4]), net.input("h", [1, "rows", 2])
+    lengths = net.input("lengths", ["count"], i32)
+    source = net.model(
+        net.GRU(x, net.weight(1, 6, 4), net.weight(1, 6, 2), net.weight(1, 12), lengths, h, hidden_size=2)
+    )
+    inputs = {
+        "x": RNG.standard_normal((3, 2, 4), f32),
+        "h": RNG.standard_normal((1, 2, 2), f32),
+        "lengths": i32([3, 2]),
+    }
+    same_after_reading(source, inputs)
+    assert not any(node.meta.get("broadcasts") for node in all_nodes(read_model(source).model.graph))
