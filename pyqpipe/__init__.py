@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from pyqpipe.recipe import Recipe
     from pyqpipe.samples.images import Images
     from pyqpipe.samples.sentences import Sentences
+    from pyqpipe.samples.text import Text
     from pyqpipe.session import Session
     from pyqpipe.session.compiled import Compiled
     from pyqpipe.session.device_arrays import DeviceArray
@@ -42,6 +43,7 @@ __all__ = [
     "Sentences",
     "Session",
     "TargetNotMet",
+    "Text",
     "analyze",
     "bench",
     "calibrate",
@@ -71,6 +73,7 @@ _HOMES = {
     "Sentences": "samples.sentences",
     "Session": "session",
     "TargetNotMet": "analysis.search",
+    "Text": "samples.text",
     "analyze": "analysis.analyze",
     "bench": "benchmarking",
     "calibrate": "calibration",

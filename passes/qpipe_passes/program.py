@@ -37,6 +37,20 @@ def walk(block: ir.Block) -> Iterator[ir.OpView]:
                 yield from walk(inner)
 
 
+class Stepper(Protocol):
+    def advance(self, wanted: Sequence[ir.Value]) -> list[list[np.ndarray]]:
+        """Runs the program as far as these values, and gives the arrays of each. No op runs twice."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    """An error that is added to an op's result, and that follows from the op's input."""
+
+    input: ir.Value
+    result: ir.Value
+    error: Callable[[np.ndarray], np.ndarray]
+
+
 class Measurements(Protocol):
     """Runs a program on the samples, for what statistics do not hold."""
 
@@ -45,6 +59,15 @@ class Measurements(Protocol):
 
     def peaks(self, program: "Program", names: Sequence[str]) -> Mapping[str, float]:
         """The largest magnitude in each tensor, or NaN if it holds one."""
+
+    def stepper(self, program: "Program", count: int) -> Stepper:
+        """On at most so many samples."""
+
+    def divergences(self, program: "Program", trials: Sequence[Trial]) -> list[float]:
+        """How far each trial by itself moves the outputs. They come in the order of the graph."""
+
+    def track(self, tasks: Sequence[_Task], doing: str) -> Iterator[_Task]:
+        """Shows the progress of a pass."""
 
 
 class Mapper(Protocol):

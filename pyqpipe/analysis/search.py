@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pyqpipe.analysis import ladder
-from pyqpipe.analysis.goals import Goal, Judge, Metric, Score, parse_size
+from pyqpipe.analysis.goals import Goal, Judge, Metric, Score
 from pyqpipe.analysis.ladder import Mix
 from pyqpipe.analysis.parts import Parts, divide
 from pyqpipe.analysis.survey import survey
@@ -21,9 +21,11 @@ from pyqpipe.model import Model, header
 from pyqpipe.model.model import check_suffix
 from pyqpipe.recipe import Recipe
 from pyqpipe.samples import Samples, read_samples
+from pyqpipe.samples.text import for_model
 from pyqpipe.simulation.opened import Simulation
 from pyqpipe.simulation.sites import find_sites
 from pyqpipe.support.files import StrPath
+from pyqpipe.support.sizes import parse_size
 from qpipe_dialect.attributes import read
 from qpipe_dialect.context import ir_context
 from qpipe_dialect.errors import Error
@@ -216,7 +218,7 @@ def search(
     goal = Goal(target_snr, None if target_size is None else parse_size(target_size, whole), metric, max_loss)
     if calibration is None or is_statistics(calibration):
         raise Error("A search tries the model on sample inputs. Give about 100 with --calibration, and no statistics.")
-    inputs = model.signature.inputs
+    inputs, calibration, data = model.signature.inputs, for_model(calibration, model), for_model(data, model)
     (samples := read_samples(calibration, inputs, labels=labels)).keep()
     parts = divide(inputs, samples, None if data is None else read_samples(data, inputs))
     suffix = check_suffix(Path(f"model{suffix}"))

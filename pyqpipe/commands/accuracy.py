@@ -30,6 +30,10 @@ TargetSnr = Annotated[
 TargetSize = Annotated[
     str | None, typer.Option(metavar="20MB|25%", help="Finds the most exact mix of precisions that fits.")
 ]
+MaxSize = Annotated[
+    str | None,
+    typer.Option(metavar="92MB", help="For w4a8: gives each weight the bits that best fill this .vmfb size."),
+]
 
 
 def check_report(path: Path | None, protect: list[Path]) -> None:

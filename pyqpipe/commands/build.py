@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import pyqpipe
-from pyqpipe.commands.accuracy import Data, ReportPath, TargetSize, TargetSnr, check_report
+from pyqpipe.commands.accuracy import Data, MaxSize, ReportPath, TargetSize, TargetSnr, check_report
 from pyqpipe.commands.options import (
     RECIPE_HELP,
     CacheType,
@@ -89,11 +89,13 @@ def compress(
     signed_weights: Annotated[
         bool, typer.Option("--signed-weights", help="Keeps an ONNX file's weights int8, for processors with VNNI.")
     ] = False,
+    max_size: MaxSize = None,
 ) -> None:
     """Compress a model, and save it as .mlir or as ONNX. Exits with 1 if nothing meets a target."""
     from pyqpipe.analysis.analyze import describe
     from pyqpipe.calibration.statistics import is_statistics
     from pyqpipe.samples import read_samples
+    from pyqpipe.samples.text import for_model
 
     is_search, protect = target_snr is not None or target_size is not None, inputs_of(model, recipe, calibration, data)
     _check_model_output(output, protect)
@@ -104,6 +106,8 @@ def compress(
             raise Error(f"Cannot write {save_recipe}: a recipe is a TOML file. End its name in .toml.")
     if plan_only and (is_search or report):
         raise Error("--plan-only stops before there is a model to measure. Leave it out.")
+    if max_size and is_search:
+        raise Error("--max-size chooses each weight's bits, and so does a search for a target. Leave one out.")
     if data and not (is_search or report):
         raise Error("--data is for --target-snr, --target-size and --report. Give samples with --calibration.")
     chosen, loaded, choice = (
@@ -129,11 +133,13 @@ def compress(
             raise typer.Exit(1) from None
         small, chosen = choice.model, choice.recipe
     else:
-        small = pyqpipe.compress(loaded, chosen, calibration, plan_only=plan_only, check=check)
+        small = pyqpipe.compress(loaded, chosen, calibration, plan_only=plan_only, check=check, max_size=max_size)
     analysis = None
     if report:
         source = data or (None if is_statistics(calibration) else calibration)
-        analysis = describe(loaded, small, read_samples(source, small.signature.inputs) if source else None)
+        analysis = describe(
+            loaded, small, read_samples(for_model(source, small), small.signature.inputs) if source else None
+        )
     notices = small.save(output, exact=exact, signed_weights=signed_weights)
     if save_recipe:
         chosen.save(save_recipe)
@@ -154,6 +160,7 @@ def compile(
     as_json: Json = False,
     check_float: CheckFloat = True,
     cache: CacheType = None,
+    max_size: MaxSize = None,
 ) -> None:
     """Compile a model to a .vmfb, compressing it first if there is a recipe."""
     from pyqpipe.compiler.targets import find_target
@@ -162,10 +169,12 @@ def compile(
     check_compiled_output(output, inputs_of(model, recipe, calibration))
     if calibration and not recipe:
         raise Error("--calibration is of no use without a recipe. Add --recipe w8a8.")
+    if max_size and not recipe:
+        raise Error("--max-size needs a recipe. Add --recipe w4a8.")
     find_target(target)
     chosen = pyqpipe.Recipe.of(recipe) if recipe else None
     loaded = pyqpipe.load(model, parse_shapes(shape), check_float=check_float)
-    small = pyqpipe.compress(loaded, chosen, calibration) if chosen else loaded
+    small = pyqpipe.compress(loaded, chosen, calibration, max_size=max_size) if chosen else loaded
     with waiting("Compiling"):
         compiled = pyqpipe.compile(small, target, cache=cache)
     compiled.save(output)

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 import pyqpipe
+from pyqpipe.commands.accuracy import MaxSize
 from pyqpipe.commands.options import (
     RECIPE_HELP,
     CacheType,
@@ -29,8 +30,9 @@ _HELD_OUT = 8  # one sample in so many
 def _split(model: "pyqpipe.Model", data: Path) -> tuple[list[Any], list[Any], list[str]]:
     """The samples that calibrate, those that validate, and notices."""
     from pyqpipe.samples import read_samples
+    from pyqpipe.samples.text import for_model
 
-    samples = read_samples(data, model.signature.inputs)
+    samples = read_samples(for_model(data, model), model.signature.inputs)
     inputs = [batch.inputs for batch in samples]
     if len(inputs) < 2:
         raise Error(f"{data} gives one sample, and build needs one to calibrate and one to validate. Give more text.")
@@ -42,6 +44,7 @@ def build(
     output: Annotated[Path, output_option("OUT.vmfb")],
     data: Annotated[Path | None, typer.Option(help="Text to calibrate on. An eighth is held out, to validate.")] = None,
     recipe: Annotated[str, typer.Option(help=RECIPE_HELP)] = "w4a8",
+    max_size: MaxSize = None,
     target: TargetName = "cpu",
     cache: CacheType = None,
     min_snr: MinSnr = None,
@@ -68,7 +71,7 @@ def build(
     calibration, held_out, notices = (
         _split(loaded, data) if data else (None, None, ["without --data, it is not validated"])
     )
-    small = pyqpipe.compress(loaded, chosen, calibration, check=False)
+    small = pyqpipe.compress(loaded, chosen, calibration, check=False, max_size=max_size)
     with waiting("Compiling"):
         compiled = pyqpipe.compile(small, target, cache=cache)
     report = pyqpipe.validate(compiled, loaded, held_out, **limits) if held_out else None

@@ -23,8 +23,12 @@ _OPTIONS: dict[str, tuple[Any, str | None, str]] = {
     "interpolation": (str, "NAME", "Images: bilinear (the default), bicubic, lanczos or nearest."),
     "bgr": (bool, None, "Images: puts blue first."),
     "tokenizer": (Path, "FILE", "Sentences: the model's tokenizer.json, or its folder."),
-    "max_tokens": (int, "N", "Sentences: where to cut them, if the model takes any length. By default 128."),
-    "limit": (int, "N", "Images and sentences: takes at most so many, evenly spaced."),
+    "max_tokens": (
+        int,
+        "N",
+        "Sentences: where to cut them, if the model takes any length. By default 128. Text: a window, by default 512.",
+    ),
+    "limit": (int, "N", "Images, sentences and windows of text: takes at most so many, evenly spaced."),
 }
 _FOR_SENTENCES = {"tokenizer", "max_tokens"}
 
@@ -45,25 +49,29 @@ def _parsed(name: str, value: Any) -> Any:
     return value.lower() if isinstance(value, str) else value
 
 
-def _converter(given: dict[str, Any]) -> Callable[[Path], Any]:
+def _converted(given: dict[str, Any], path: Path) -> Any:
+    from pyqpipe.samples.sources import holds_images
+
+    if given.keys() <= {"limit", "max_tokens"} and path.is_file() and not holds_images(path):
+        return pyqpipe.Text(path, **given)
     if not given.keys() & _FOR_SENTENCES:
-        return functools.partial(pyqpipe.Images, **given)
+        return pyqpipe.Images(path, **given)
     if others := given.keys() - _FOR_SENTENCES - {"limit"}:
         raise Error(f"{_flag(min(others))} is for images, and --tokenizer for sentences. Give the options of one.")
     if "tokenizer" not in given:
         raise Error("Sentences need a tokenizer. Add --tokenizer tokenizer.json.")
-    return functools.partial(pyqpipe.Sentences, **given)
+    return pyqpipe.Sentences(path, **given)
 
 
 def _apply(given: dict[str, Any], arguments: dict[str, Any]) -> None:
     """Replaces the paths of images or sentences among the `arguments`. Arrays and statistics stay as they are."""
     from pyqpipe.samples.sources import is_raw
 
-    convert, used = _converter(given), False
+    used = False
     for name in _SOURCES:
         value = arguments.get(name)
         paths = value if isinstance(value, list) else [value] if value else []
-        sources = [convert(path) if is_raw(path) else path for path in paths]
+        sources = [_converted(given, path) if is_raw(path) else path for path in paths]
         if sources != paths:
             arguments[name], used = sources if isinstance(value, list) else sources[0], True
     if not used:

@@ -1,5 +1,6 @@
 """`compile`: from a model to a `.vmfb` that is whole in itself."""
 
+import math
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -32,6 +33,7 @@ from qpipe_passes.lower.lower import KERNEL_SETS
 from qpipe_passes.lower.portable.narrow import NarrowIntegers
 from qpipe_passes.onnx_ops import OnnxOp
 from qpipe_passes.program import ATTACHED, PARAMETERS, Program
+from qpipe_passes.weights.budget import MAX_SIZE
 
 _FLAGS = (
     "--iree-input-demote-f64-to-f32=false",
@@ -68,6 +70,7 @@ def compile(model: Source, target: str | Target = "cpu", *, cache: str | None = 
     with ir_context():
         if read(program.module, PARAMETERS) is not None:
             raise Error("The model is already lowered. Compile the model from before the pass `lower`.")
+        most = read(program.module, MAX_SIZE, math.inf)
         if not is_language_model(program):
             if cache is not None:
                 raise Error("Only a language model from a checkpoint has a cache. Leave its type out.")
@@ -75,7 +78,13 @@ def compile(model: Source, target: str | Target = "cpu", *, cache: str | None = 
             is_compressed = any(isinstance(op, ops.Weight) and not is_float32(op.output) for op in program.ops())
             cache = "float16" if is_compressed else "float32"
     steps = [] if cache is None else [AddGeneration(cache, KERNEL_SETS[chosen.isa].by_address)]
-    return build(pipeline.run(program, "fuse"), chosen, steps=steps)
+    compiled = build(pipeline.run(program, "fuse"), chosen, steps=steps)
+    if compiled.size > most:
+        raise Error(
+            f"The model was compressed to fit in {most:,} bytes, and has {compiled.size:,} for {chosen.name}. "
+            "Compile for a CPU with one instruction set, or compress without --max-size."
+        )
+    return compiled
 
 
 def build(fused: Program, target: Target, *, plain: bool = False, steps: Sequence[Pass] = ()) -> Compiled:

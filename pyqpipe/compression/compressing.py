@@ -7,15 +7,18 @@ from pyqpipe.calibration.statistics import Calibration, is_statistics, open_cali
 from pyqpipe.compression import health
 from pyqpipe.compression.needs import Needs
 from pyqpipe.loading import Source, load
-from pyqpipe.model import Model
+from pyqpipe.model import Model, header
 from pyqpipe.recipe import Recipe
 from pyqpipe.samples import Samples
 from pyqpipe.support.files import StrPath
 from pyqpipe.support.progress import waiting
+from pyqpipe.support.sizes import parse_size
+from qpipe_dialect.attributes import read
 from qpipe_dialect.context import ir_context
 from qpipe_dialect.errors import Error
-from qpipe_passes.pipeline import Pipeline, run
+from qpipe_passes.pipeline import STAGES, AnyPass, Pipeline, run
 from qpipe_passes.program import Program
+from qpipe_passes.weights.budget import SpendBudget
 from qpipe_passes.weights.plan import changes_weights
 
 
@@ -27,10 +30,13 @@ def prepared(program: Program, recipe: Recipe) -> Program:
     return run(program, "tie-weights" if recipe.weights.encoding.keeps_float16 else "widen-float16,tie-weights")
 
 
-def _pipeline(recipe: Recipe, *, plan_only: bool, fake: bool) -> list[str]:
+def _pipeline(recipe: Recipe, size: int, *, plan_only: bool, fake: bool) -> list[str | AnyPass]:
+    plan: list[str | AnyPass] = [
+        SpendBudget(size) if isinstance(each, SpendBudget) else each for each in STAGES["plan"]
+    ]
     if plan_only:
-        return ["plan"]
-    return ["plan", "rewrite", *["plan-float16,compute-float16"] * recipe.uses_float16, *["decompress-weights"] * fake]
+        return plan
+    return [*plan, "rewrite", *["plan-float16,compute-float16"] * recipe.uses_float16, *["decompress-weights"] * fake]
 
 
 def compress(
@@ -42,6 +48,7 @@ def compress(
     fake: bool = False,
     check: bool = True,
     executor: Executor | None = None,
+    max_size: int | str | None = None,
 ) -> Model:
     """Applies a preset, a recipe file or a `Recipe`.
 
@@ -49,13 +56,18 @@ def compress(
     back with the plan in its attributes, for the passes of the `rewrite` stage to carry out. With `fake`, weights
     get their compressed values, but are stored as ordinary ones. With `check`, the result is tried on the first few
     samples, and gets a notice and a warning if it is ruined. An `executor` takes the shards of calibration and the
-    work on each weight, and gives the same bytes.
+    work on each weight, and gives the same bytes. `max_size`, in bytes or as "92MB", is what the compiled file may
+    have: each weight of a recipe such as "w4a8" then gets the bits that keep the model closest to float.
     """
     check_executor(executor)
     recipe, model = Recipe.of(recipe), load(model)
+    with ir_context():
+        size = 0 if max_size is None else parse_size(max_size, read(model.program.module, header.SOURCE_BYTES, 0))
+    if size and fake:
+        raise Error("With fake, weights are stored as floats, and fit in no max_size. Leave one out.")
     program = prepared(model.program, recipe)
     needs, check = Needs.of(recipe, program), check and not plan_only and not is_statistics(calibration)
-    if calibration is not None and not (needs.statistics or needs.samples or check):
+    if calibration is not None and not (needs.statistics or needs.samples or check or size):
         program.notices.append("the recipe needs no calibration for this model, so the samples were not read")
         calibration = None
     is_unread = is_statistics(calibration) and not needs.statistics  # and so may be another model's
@@ -64,7 +76,7 @@ def compress(
         opened.keep(health.MOST)
     given = needs.gather(model, opened, executor)
     with waiting("Compressing"):
-        program = run(program, _pipeline(recipe, plan_only=plan_only, fake=fake), given)
+        program = run(program, _pipeline(recipe, size, plan_only=plan_only, fake=fake), given)
     if opened:
         program.notices += [notice for notice in opened.notices if notice not in program.notices]
     if check and isinstance(opened, Samples):

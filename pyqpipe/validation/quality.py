@@ -1,13 +1,15 @@
 """What compression cost: the compiled model's outputs against the float model's, and the thresholds."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from pyqpipe.session.signature import TensorSpec
+from pyqpipe.samples import Batch
+from pyqpipe.session.signature import Signature
 from pyqpipe.simulation.metrics import MIN_AGREEMENT, MIN_SNR, Accuracy, Closeness
+from pyqpipe.simulation.tokens import Predictions, tokens_and_logits
 from pyqpipe.validation.report import CompressionVerdict, OutputQuality
 from qpipe_dialect.errors import Error
 
@@ -28,18 +30,23 @@ class Thresholds:
 
 
 class Quality:
-    def __init__(self, outputs: Sequence[TensorSpec]) -> None:
-        self._outputs = outputs
+    def __init__(self, signature: Signature) -> None:
+        self._outputs, self._language, self._predictions = (
+            signature.outputs,
+            tokens_and_logits(signature),
+            Predictions(),
+        )
         self.ignored_labels = False  # no output fits them
-        self.closeness = {spec.name: Closeness() for spec in outputs}
+        self.closeness = {spec.name: Closeness() for spec in signature.outputs}
         self._accuracy: dict[str, tuple[Accuracy, Accuracy]] = defaultdict(lambda: (Accuracy(), Accuracy()))
 
-    def add(
-        self, actual: Mapping[str, np.ndarray], expected: Mapping[str, np.ndarray], labels: np.ndarray | None
-    ) -> None:
+    def add(self, actual: Mapping[str, np.ndarray], expected: Mapping[str, np.ndarray], batch: Batch) -> None:
         for name, closeness in self.closeness.items():
             closeness.add(actual[name], expected[name])
-        if labels is None:
+        if self._language and actual[self._language[1]].shape == expected[self._language[1]].shape:
+            tokens, logits = self._language
+            self._predictions.add(actual[logits], expected[logits], batch.unpadded(batch.inputs[tokens]))
+        if (labels := batch.labels) is None:
             return
         for name in self.closeness:  # the first output that can be a prediction of these labels
             output = expected[name]
@@ -70,7 +77,10 @@ class Quality:
             if 100 * (theirs.right - ours.right) > thresholds.max_accuracy_loss * theirs.count:
                 failures.append(f"the accuracy fell by more than {thresholds.max_accuracy_loss:g} points")
             figures = closeness.snr, closeness.cosine, closeness.agreement, ours.percent, theirs.percent
-            results.append(OutputQuality(spec.name, *figures, tuple(failures)))
+            tokens = self._predictions if self._language and spec.name == self._language[1] else Predictions()
+            results.append(
+                OutputQuality(spec.name, *figures, tuple(failures), tokens.kl_divergence, *tokens.perplexities)
+            )
         if thresholds.min_agreement is not None and all(result.agreement is None for result in results):
             raise Error("No output holds scores of classes, so there is no top-1 agreement. Use the least SNR instead.")
         return CompressionVerdict(tuple(results))

@@ -90,11 +90,18 @@ class OutputQuality:
     accuracy: float | None
     float_accuracy: float | None
     failures: tuple[str, ...]
+    kl_divergence: float | None = None  # of a language model's predictions, in nats for each token
+    perplexity: float | None = None
+    float_perplexity: float | None = None
 
     def lines(self) -> list[str]:
         figures = [f"{self.snr:.1f} dB", f"cosine {self.cosine:.5f}"]
         if self.agreement is not None:
             figures.append(f"same top-1 on {self.agreement:.1f}%")
+        if self.kl_divergence is not None:
+            figures.append(f"KL divergence {self.kl_divergence:.4f}")
+        if self.perplexity is not None:
+            figures.append(f"perplexity {self.perplexity:.2f} (float: {self.float_perplexity:.2f})")
         if self.accuracy is not None:
             figures.append(f"accuracy {self.accuracy:.1f}% (float: {self.float_accuracy:.1f}%)")
         return [f"{self.output}: {', '.join(figures)}", *(f"{self.output}: {failure}" for failure in self.failures)]

@@ -15,6 +15,7 @@ from pyqpipe.loading import Source, load, load_or_open
 from pyqpipe.model import Model
 from pyqpipe.samples import Batch, Samples, read_samples
 from pyqpipe.samples.progress import track
+from pyqpipe.samples.text import for_model
 from pyqpipe.session.compiled import Compiled
 from pyqpipe.session.signature import Signature
 from pyqpipe.simulation.metrics import MIN_SNR, Comparison
@@ -45,12 +46,12 @@ class _Run:
 
     def __init__(self, compiled: Compiled, device: str, ops: OpByOp | None) -> None:
         self.target, self.device, self.runner, self.ops = compiled.target, device, start(compiled), ops
-        self.quality, self.to_simulated = Quality(compiled.signature.outputs), Comparison()
+        self.quality, self.to_simulated = Quality(compiled.signature), Comparison()
         self.op_samples = 0
 
     def add(self, batch: Batch, expected: Outputs, simulated: Outputs) -> Outputs:
         actual = _outputs(self.runner, batch)
-        self.quality.add(actual, expected, batch.labels)
+        self.quality.add(actual, expected, batch)
         if self.ops:
             self.to_simulated.add(actual, simulated)
             if self.op_samples < OP_SAMPLES:
@@ -211,7 +212,7 @@ def validate(
     chosen = _choose(subject, [targets] if isinstance(targets, str) else list(targets or ()))
     reference = load(reference)
     _check_alike(subject.signature, reference.signature)
-    samples = read_samples(data, subject.signature.inputs, labels=labels)
+    samples = read_samples(for_model(data, reference), subject.signature.inputs, labels=labels)
     with waiting("Compiling for validation"):
         validation = _Validation(subject, reference, chosen)
     validation.measure(samples, writer)

@@ -41,7 +41,7 @@ class WeightOptions:
     """What a recipe can ask for. `None` leaves the choice to the plan. Numbers carry their limits."""
 
     method: str = "none"
-    rounding: Literal["auto", "nearest", "gptq"] = "auto"
+    rounding: Literal["auto", "nearest", "gptq", "repair"] = "auto"
     bits: Literal[1, 2, 3, 4, 5, 6, 7, 8] = 8
     granularity: Literal["tensor", "channel", "block"] | None = None
     block_size: Annotated[int, 1, 2**31] | None = None  # values that share a scale, or channels that share a table
@@ -65,7 +65,13 @@ class WeightOptions:
 
     @property
     def wants_samples(self) -> bool:
-        asked = self.rounding == "gptq" or (self.rounding == "auto" and self.bits < 8 * self.vector_size)
+        asked = self.rounding in ("gptq", "repair") or (self.rounding == "auto" and self.bits < 8 * self.vector_size)
+        return asked and self.encoding.takes_gptq(self)
+
+    @property
+    def repairs(self) -> bool:
+        """Whether samples, where they guide its rounding, have it make up for the layers before."""
+        asked = self.rounding == "repair" or (self.rounding == "auto" and self.encoding.repairs)
         return asked and self.encoding.takes_gptq(self)
 
     @property
@@ -135,6 +141,7 @@ class Encoding:
     keys: ClassVar[frozenset[str]] = frozenset()  # options that choose this encoding where a recipe names none
     compresses: ClassVar[bool] = True
     quantizes: ClassVar[bool] = True  # it stores codes or indices, not floats
+    repairs: ClassVar[bool] = False  # the rounding that samples give it is "repair", not "gptq"
     keeps_float16: ClassVar[bool] = False  # a model that was exported in float16 needs no widening for it
     takes_smoothing: ClassVar[bool] = False  # SmoothQuant's estimate of a weight's error holds for it
 
@@ -164,7 +171,7 @@ class Encoding:
 
     def is_slow(self, options: WeightOptions) -> bool:
         """Whether a search should keep the result, rather than encode the weight again."""
-        return options.wants_samples
+        return options.wants_samples and not options.repairs  # a repair depends on the layers before
 
     def draft(self, options: WeightOptions, readers: Readers) -> WeightPlan:
         """The part of the plan that goes by the weight's shape."""
@@ -181,6 +188,10 @@ class Encoding:
     def is_integer(self, plan: WeightPlan, output_axis: int) -> bool:
         """Whether its values are small integers times a scale."""
         return False
+
+    def noise(self, plan: WeightPlan) -> float | None:
+        """The power of its errors as a share of a typical weight's, if a budget may choose among its widths."""
+        return None
 
     def is_lossless(self, plan: WeightPlan) -> bool:
         return False

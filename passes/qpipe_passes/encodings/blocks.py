@@ -1,5 +1,6 @@
 """Small integers with a scale for each block, which the integer dot products multiply at any width from 2 to 8 bits."""
 
+import functools
 import math
 from types import MappingProxyType
 
@@ -15,9 +16,11 @@ from qpipe_passes.encodings.parts import Encoded, Parts, Readers
 from qpipe_passes.numerics.gptq import Feedback
 from qpipe_passes.numerics.levels import Levels
 
+_shared = functools.cache(Levels)
+
 
 def _levels(plan: WeightPlan) -> Levels:
-    return Levels(plan.bits, even=plan.table == "uniform")
+    return _shared(plan.bits, plan.table == "uniform")
 
 
 def _scales(weight: np.ndarray, plan: WeightPlan, importance: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
@@ -39,6 +42,7 @@ class Blocks(Encoding):
     name = "blocks"
     presets = MappingProxyType({})  # w4a8 has activations too
     widths = (2, 3, 4, 5, 6, 7, 8)
+    repairs = True
 
     def check(self, options: WeightOptions) -> None:
         need(options.bits in self.widths, 'blocks have 2 to 8 bits. For 1, use method = "palettize".')
@@ -47,10 +51,12 @@ class Blocks(Encoding):
         need(not options.prune.is_on, 'blocks cannot be pruned. Use method = "affine".')
 
     def for_embeddings(self, options: WeightOptions) -> WeightOptions:
-        return WeightOptions(self.name, min_size=options.min_size)
+        return WeightOptions(
+            self.name, "nearest" if options.rounding == "nearest" else "auto", min_size=options.min_size
+        )
 
-    def is_slow(self, options: WeightOptions) -> bool:
-        return True
+    def noise(self, plan: WeightPlan) -> float | None:
+        return _levels(plan).noise
 
     def draft(self, options: WeightOptions, readers: Readers) -> WeightPlan:
         block = [0] * len(readers.shape)

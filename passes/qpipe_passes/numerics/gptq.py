@@ -55,6 +55,12 @@ def _factor(sums: np.ndarray, rows: int) -> tuple[np.ndarray, np.ndarray, np.nda
     return backwards[::-1], factor / roots[..., None], roots**2
 
 
+def share_left(hessian: Hessian) -> float:
+    """What GPTQ leaves of the error that rounding to the nearest values gives a layer's results."""
+    left = sum(float(_factor(sums, hessian.rows)[2].sum()) for sums in hessian.sums)
+    return min(1.0, left / sum(float(np.einsum("gii->", sums)) for sums in hessian.sums))
+
+
 class Feedback:
     """Rounds one weight, given its Hessian."""
 

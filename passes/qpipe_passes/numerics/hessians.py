@@ -26,6 +26,11 @@ class Hessian:
     sums: tuple[np.ndarray, ...]
     rows: int
 
+    @staticmethod
+    def of(sums: np.ndarray, rows: int) -> "Hessian":
+        """From [depth, depth]."""
+        return Hessian(tuple(sums[None, part, part] for part in _parts(len(sums))), rows)
+
     def __add__(self, other: "Hessian") -> "Hessian":
         return Hessian(tuple(map(np.add, self.sums, other.sums)), self.rows + other.rows)
 

@@ -39,6 +39,13 @@ class Levels:
         middles = (doubled[1:] + doubled[:-1]) // 2
         return np.searchsorted(middles, np.arange(doubled[0], doubled[-1]), "right").astype(np.uint8)
 
+    @cached_property
+    def noise(self) -> float:
+        """The power of the errors on normally distributed values, as a share of theirs."""
+        values = np.random.default_rng(0).standard_normal((256, 32), np.float32)
+        scales = np.multiply(*self.scales(values, 32))
+        return float(np.square(self.values[self.indices(values / scales)] * scales - values).mean())
+
     def _look_up(self, table: np.ndarray, values: np.ndarray) -> np.ndarray:
         return table.take((2 * values - 2.0 * int(self.values[0])).astype(np.intp), mode="clip")
 

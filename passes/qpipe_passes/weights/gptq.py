@@ -67,9 +67,9 @@ def _inputs(
 
 
 def refuse_without_samples(wishes: Iterable[WeightOptions], *, has_statistics: bool) -> None:
-    if any(wish.wants_samples and wish.rounding == "gptq" for wish in wishes):
+    for rounding in {wish.rounding for wish in wishes if wish.wants_samples} - {"auto"}:
         given = ", which saved statistics do not hold" * has_statistics
-        raise Error(f'rounding = "gptq" needs sample inputs{given}. Give about 100 with --calibration.')
+        raise Error(f'rounding = "{rounding}" needs sample inputs{given}. Give about 100 with --calibration.')
 
 
 @dataclass(frozen=True)

@@ -54,10 +54,14 @@ class Exporter:
         self.source_opset = read(program.main, header.OPSET)
         attends = any(isinstance(op, ops.CausalAttention) for op in program.ops())
         self.opset = max(self.source_opset, attention.OPSET if attends else OPSET, least_opset(program))
+        self.start()
+
+    def start(self) -> None:
+        """Begins an empty graph."""
         graph = onnx_ir.Graph([], [], nodes=[], opset_imports={"": self.opset}, name="main")
         self.builder = Builder(graph, (spec.name for spec in (*self.signature.inputs, *self.signature.outputs)))
         self.values: dict[ir.Value, onnx_ir.Value] = {}
-        self.weights = WeightExporter(self.builder, program)
+        self.weights = WeightExporter(self.builder, self.program)
         self.notices: list[str] = []
         self.ranges: dict[str, object] = {}
 
@@ -105,19 +109,22 @@ class Exporter:
             return self.onnx_op(op)
         raise Error(f"{name} is a {kind(op)}, which has no form in ONNX. Use the model from before the fuse stage.")
 
+    def add(self, op: ir.OpView) -> None:
+        if ranges := read(op, RANGES):
+            self.ranges[node_name(op)] = ranges
+        for result, value in zip(op.results, self.convert(op), strict=False):
+            if not is_tensor(result):
+                value.name = ""
+                continue
+            self.values[result] = value
+            if not value.is_initializer():
+                value.name = self.builder.fresh(name_of(result) or f"{value.name}.result")
+                described(value, dtype_of(result), shape_of(result))
+
     def block(self, block: ir.Block) -> list[onnx_ir.Value]:
         *body, terminator = map(onnx_ops.view, block)
         for op in body:
-            if ranges := read(op, RANGES):
-                self.ranges[node_name(op)] = ranges
-            for result, value in zip(op.results, self.convert(op), strict=False):
-                if not is_tensor(result):
-                    value.name = ""
-                    continue
-                self.values[result] = value
-                if not value.is_initializer():
-                    value.name = self.builder.fresh(name_of(result) or f"{value.name}.result")
-                    described(value, dtype_of(result), shape_of(result))
+            self.add(op)
         return [self.values[each] for each in terminator.operands]
 
     def output(self, value: onnx_ir.Value, spec: TensorSpec) -> onnx_ir.Value:
@@ -149,6 +156,9 @@ class Exporter:
             graph.inputs.append(self.values[argument])
         for value, spec in zip(self.block(self.program.body), self.signature.outputs, strict=True):
             self.output(value, spec)
+        return self.model()
+
+    def model(self) -> onnx_ir.Model:
         version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", self.opset)])
         about = {"qpipe.format": "1"} | ({RANGES: json.dumps(self.ranges)} if self.ranges else {})
-        return onnx_ir.Model(graph, ir_version=version, producer_name="pyqpipe", metadata_props=about)
+        return onnx_ir.Model(self.builder.main, ir_version=version, producer_name="pyqpipe", metadata_props=about)

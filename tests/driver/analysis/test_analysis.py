@@ -13,8 +13,8 @@ import pyqpipe
 from command_line import command
 from models import Net, random_inputs, run_onnx, snr
 from pyqpipe.analysis import ladder, trials
-from pyqpipe.analysis.goals import parse_size
 from pyqpipe.compiler import building as compiler
+from pyqpipe.support.sizes import parse_size
 from small_models import embedding, samples
 
 NAMES = ["one", "two", 'a[0]<script>"&', "four", "five"]

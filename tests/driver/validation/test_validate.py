@@ -9,7 +9,8 @@ import pytest
 import pyqpipe
 from command_line import command
 from models import run_onnx, snr
-from pyqpipe.session.signature import TensorSpec
+from pyqpipe.samples import Batch
+from pyqpipe.session.signature import Signature, TensorSpec
 from pyqpipe.simulation.metrics import Closeness
 from pyqpipe.validation.op_by_op import _Tally
 from pyqpipe.validation.quality import Quality, Thresholds
@@ -81,8 +82,8 @@ def test_lost_accuracy_fails_though_the_outputs_are_close():
     scores = np.tile(np.float32([5, 4.99, 0]), (20, 1))
     changed = scores.copy()
     changed[:2, 1] = 5.01
-    quality = Quality([TensorSpec("y", "float32", (20, 3))])
-    quality.add({"y": changed}, {"y": scores}, np.zeros(20, int))
+    quality = Quality(Signature((), (TensorSpec("y", "float32", (20, 3)),)))
+    quality.add({"y": changed}, {"y": scores}, Batch({}, 20, np.zeros(20, int)))
     assert quality.verdict(Thresholds()).outputs[0].failures == ("the accuracy fell by more than 5 points",)
     assert quality.verdict(Thresholds(max_accuracy_loss=10)).passed
 
