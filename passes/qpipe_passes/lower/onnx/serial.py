@@ -15,7 +15,7 @@ from qpipe_passes.lower.onnx.general import converted
 from qpipe_passes.lower.onnx.node import Graph
 from qpipe_passes.lower.tensor import Tensor, dynamic_sizes, empty, filled
 
-_WORKGROUPS = 256
+_WORKGROUPS = 65535  # all that Vulkan allows, since lavapipe silently ends a thread's loops after so many turns in all
 _COPIED = 1024  # elements in a row
 
 

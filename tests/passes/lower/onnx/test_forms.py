@@ -89,3 +89,12 @@ def test_plain_loops_reach_a_buffer_at_any_offset(target):
     model = net.model(net.CumSum(net.Softmax(net.input("x", ["rows", "length"])), np.int64(1)))
     [actual] = pyqpipe.Session(pyqpipe.compile(model, target)).run({"x": x}).values()
     np.testing.assert_allclose(actual, np.exp(x).cumsum(1) / np.exp(x).sum(1, keepdims=True), rtol=1e-5)
+
+
+def test_many_long_rows_are_all_summed_on_vulkan():
+    need("vulkan:generic")
+    net = Net()
+    model = net.model(net.ReduceSum(net.input("x", ["rows", "length"]), np.int64([1])))
+    session = pyqpipe.Session(pyqpipe.compile(model, "vulkan:generic"))
+    [sums] = session.run({"x": np.ones((768, 23000), np.float32)}).values()
+    assert (sums == 23000).all()
