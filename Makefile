@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO := build/demo
 
-.PHONY: demo test test-matrix test-nodes op-table test-random test-random-presets arm-runtime stress mypy-linux mypy-win32 mypy-darwin
+.PHONY: demo test test-long test-matrix test-nodes op-table test-random test-random-presets arm-runtime stress mypy-linux mypy-win32 mypy-darwin
 
 demo: .venv/demo.installed
 	$(BIN)/python samples/digits.py $(DEMO)
@@ -17,13 +17,16 @@ test: .venv/dev.installed
 	$(BIN)/ruff format --check .
 	$(MAKE) -j 3 mypy-linux mypy-win32 mypy-darwin
 	$(BIN)/lint-imports
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile -m "not long"
 
 # Each has a cache of its own, since mypy drops one that is for another system.
 mypy-linux mypy-win32 mypy-darwin: mypy-%: .venv/dev.installed
 	$(BIN)/mypy --platform $* --cache-dir .mypy_cache/$*
 
-# Every model in every preset. `test` takes a part in which each model meets both kinds of GPU.
+test-long: .venv/dev.installed
+	$(BIN)/pytest -n 2 --dist loadfile -m long
+
+# Every model in every preset. `test` takes a part in which each model meets a GPU.
 test-matrix: .venv/dev.installed
 	PYQPIPE_FULL_MATRIX=1 $(BIN)/pytest -n 2 tests/cross_target/test_matrix.py tests/passes/lower/test_scaled_tables.py \
 		tests/passes/lower/test_block_kernels.py tests/passes/lower/test_generation.py

@@ -17,6 +17,7 @@ def test_a_sample_is_right(sizes):
     assert {name: each for name, each in nodes.run(tests, sizes).items() if each.kind != RIGHT} == {}
 
 
+@pytest.mark.long
 def test_forms_that_only_the_node_tests_have():
     names = (
         "col2im",

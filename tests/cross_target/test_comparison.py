@@ -102,6 +102,7 @@ def test_a_damaged_bundle_is_refused(planted, tmp_path):
     assert result.returncode == 2 and "not a whole bundle" in result.stderr
 
 
+@pytest.mark.long
 def test_a_fault_that_extra_outputs_hide_is_found_end_to_end(monkeypatch, tmp_path):
     def is_whole_and_quantized(fused, _):
         return len(fused.terminator.operands) == 1 and any(kind(op) == "qpipe.quantize" for op in fused.ops())

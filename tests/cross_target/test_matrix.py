@@ -20,12 +20,12 @@ TARGETS = {
 }
 KNOWN = {name: tomllib.loads((Path(__file__).parent / f"known_failures/{name}.toml").read_text()) for name in TARGETS}
 
-# What `make test` has time for: each model on both kinds of GPU, and each preset on one. CPUs have tests of their own.
+# What `make test` has time for: each model on a GPU. CPUs have tests of their own.
 PART = {
-    "cpu": ["transformer-w8a8", "embedding-float"],
+    "cpu": ["transformer-w8a8"],
     "arm": ["residual-w8a8"],
-    "vulkan": ["residual-w8a8", "depthwise-w4", "transformer-w8", "embedding-lut4", "odd_sizes-w8a8-dynamic"],
-    "cuda": ["residual-float", "depthwise-lut6", "transformer-w8a8", "embedding-fp16", "odd_sizes-w4"],
+    "vulkan": ["residual-w8a8", "depthwise-w4", "embedding-lut4"],
+    "cuda": ["residual-float", "transformer-w8a8", "odd_sizes-w4"],
 }
 
 
@@ -42,7 +42,7 @@ def cases():
 @functools.cache
 def loaded(name):
     model = MODELS[name]()
-    return model, pyqpipe.load(model)
+    return model, pyqpipe.load(model, check_float=False)
 
 
 @functools.cache

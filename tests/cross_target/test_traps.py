@@ -29,7 +29,7 @@ SPIR_V = (0x07230203).to_bytes(4, "little")
 def lowered(model, target):
     """The kinds of the ops that IREE gets, and their text."""
     with ir_context():
-        program = compiler._lowered(pipeline.run(pyqpipe.load(model).program, "fuse"), find_target(target), False)
+        program = compiler._lowered(pipeline.run(pyqpipe.load(model).program, "fuse"), find_target(target), False, ())
         program = pipeline.run(program, "lower-onnx")
         return {kind(op) for op in program.all_ops()}, program.module.get_asm(print_generic_op_form=True)
 

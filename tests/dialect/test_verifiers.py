@@ -44,6 +44,7 @@ VALID = {
     "dequantize": One(ops.Dequantize, input=u8(3), quantization=CODES, output=f32(3)),
     "dynamic_quantize": One(ops.DynamicQuantize, input=f32(2, 3), codes=u8(2, 3), scale=f32(2), zero_point=u8(2)),
     "dynamic_dequantize": One(ops.DynamicDequantize, codes=u8(2, 3), scale=f32(), zero_point=u8(), output=f32(2, 3)),
+    "round_blocks": One(ops.RoundBlocks, input=f32(None, 40), block=32, output=f32(None, 40)),
     "gather": One(ops.Gather, table=f32(9, 4), indices=i64(2, None), output=f32(2, None, 4)),
     "matmul": One(
         ops.MatMul, input=u8(2, 7), weight=channels(4, 7), transposed=True, quantization=CODES, output=f32(2, 4)
@@ -103,6 +104,10 @@ VALID = {
 }
 RUN_TIME = {"quantization": None, "input_scale": f32(2), "input_zero_point": u8(2)}
 BROKEN = {  # for each op, a rule and the change that breaks it
+    "round_blocks": [
+        ("the block must be positive", {"block": 0}),
+        ("the last axis must be fixed", {"input": f32(2, None)}),
+    ],
     "weight": [
         ("must have a fixed shape", {"output": u8(None, 5)}),
         ("packed, into 1 to 7 bits", {"bits": 8}),

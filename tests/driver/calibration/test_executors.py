@@ -54,7 +54,9 @@ def alone(tmp_path_factory):
     return files(None, tmp_path_factory.mktemp("alone"))
 
 
-@pytest.mark.parametrize("start", [dask, lambda: ThreadPoolExecutor(3)], ids=["dask", "threads"])
+@pytest.mark.parametrize(
+    "start", [pytest.param(dask, marks=pytest.mark.long), lambda: ThreadPoolExecutor(3)], ids=["dask", "threads"]
+)
 def test_the_same_bytes(start, alone, tmp_path):
     with start() as inner:
         assert files(executor := Counting(inner), tmp_path) == alone

@@ -77,6 +77,7 @@ def test_a_stack_gets_its_memory_and_the_host_truncates(monkeypatch):
     assert {each.kind for each in judge([scan, half]).values()} == {RIGHT}
 
 
+@pytest.mark.long
 def test_a_long_chain_of_computed_sizes_compiles():
     """IREE's search for the bounds of a slice has taken a time that is exponential in the chain's length."""
     step = """padded{0} = Pad(x{0}, pads)  folded{0} = Reshape(padded{0}, shape)

@@ -13,6 +13,7 @@ from models import Net
 BENCHMARKS = Path(__file__).parents[3] / "benchmarks"
 
 
+@pytest.mark.long
 def test_the_folder_runs_by_itself_and_times_only_right_results(tmp_path, monkeypatch):
     pytest.importorskip("torch")
     monkeypatch.syspath_prepend(BENCHMARKS)

@@ -17,7 +17,7 @@ from qpipe_passes.lower.cpu.isa import ISAS
 from qpipe_passes.lower.generation import AddGeneration
 
 IDS = np.random.default_rng(0).integers(0, 256, 300)
-CASES = [("qwen2", "avx2", "int8"), ("mistral", "vulkan:generic", "float16")]
+CASES = [("qwen2", "avx2", "int8"), pytest.param("mistral", "vulkan:generic", "float16", marks=pytest.mark.long)]
 if FULL := os.environ.get("PYQPIPE_FULL_MATRIX"):
     targets = (
         *ISAS,

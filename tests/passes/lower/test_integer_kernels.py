@@ -138,7 +138,10 @@ def portable(cases):
     return cases.run("portable")
 
 
-@pytest.fixture(scope="module", params=ISAS)
+# AVX-VNNI has the tiles of AVX2 and the dot product of AVX512-VNNI.
+@pytest.fixture(
+    scope="module", params=[pytest.param(isa, marks=[pytest.mark.long] * (isa == "avx-vnni")) for isa in ISAS]
+)
 def compiled(request, cases):
     return cases.compile(request.param)
 

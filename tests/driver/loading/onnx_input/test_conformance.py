@@ -42,7 +42,7 @@ def in_bytes(data):
     return data.astype(data.dtype.name[:-1] + "8") if narrow else data
 
 
-@pytest.fixture(scope="module", params=["fed", "stored"])
+@pytest.fixture(scope="module", params=[pytest.param("fed", marks=pytest.mark.long), "stored"])
 def results(request):
     """All the cases side by side in one model, since a compile takes seconds."""
     whole, feeds = helper.make_graph([], "cases", [], []), {}

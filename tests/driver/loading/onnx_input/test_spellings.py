@@ -195,6 +195,7 @@ def test_a_recurrent_layer_with_the_batch_first():
         np.testing.assert_allclose(actual, array, atol=1e-5, strict=True)
 
 
+@pytest.mark.long
 def test_an_lstm_of_any_length_is_compressed_and_compiled():
     source, inputs = recurrent("LSTM", "steps", "bidirectional")
     small = pyqpipe.compress(source, pyqpipe.Recipe("w8", weights={"min_size": 0}))
