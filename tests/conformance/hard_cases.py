@@ -89,12 +89,14 @@ CASES = {
     "gather_from_a_picked_column": graph("(float[5,C] x, int64[9] i) => (float[9] y) { c = Gather<axis=1>(x, k) y = Gather(c, i) }", [{"x": normal(5, 3), "i": rng.integers(0, 5, 9)}], {"k": np.int64(0)}),
     # Inputs that have no answer.
     "gather_out_of_range": graph("(float[5,3] x, int64[2] i) => (float[2,3] y) { j = Add(i, one) y = Gather(x, j) }", [{"x": normal(5, 3), "i": i64(1, 4000)}], {"one": i64(1)}, error=True),
+    "gather_from_nothing": graph("(float[2,N,3] x, int64[2] i) => (float[2,2,3] y) { y = Gather<axis=1>(x, i) }", [{"x": normal(2, 0, 3), "i": i64(0, 0)}], error=True),
     "reshape_does_not_divide": one("y = Reshape(x, s)", normal(1, 10), "?,4", "1,T", weights={"s": i64(-1, 4)}, error=True),
     # Ordinary forms that IREE's own lowering lacks.
     "broadcast_free_size_one": graph("(float[A,4] x, float[B,4] z) => (float[?,4] y) { y = Add(x, z) }", [{"x": normal(3, 4), "z": normal(1, 4)}]),
     "slice_backwards_3": one("y = Slice(x, s, e, a, t)", normal(10, 3), "?,3", weights={"s": i64(100), "e": i64(-100), "a": i64(0), "t": i64(-3)}),
     "grid_sample_border": graph('(float[1,2,4,5] x, float[1,3,3,2] g) => (float[1,2,3,3] y) { y = GridSample<padding_mode="border", align_corners=1>(x, g) }', [{"x": normal(1, 2, 4, 5), "g": normal(1, 3, 3, 2)}], opset=20),
     "pad_wrap": one('y = Pad<mode="wrap">(x, p)', normal(1, 2, 5, 5), "1,2,7,7", weights={"p": i64(0, 0, 1, 1, 0, 0, 1, 1)}),
+    "pad_nothing": one("y = Pad(x, p)", normal(2, 8, 0, 5), "4,10,?,?", "2,8,A,B", weights={"p": i64(2, 1, 1, 0, 0, 1, 2, 3)}),
     "pad_negative": one('y = Pad(x, p)', normal(1, 2, 5, 5), "1,2,?,?", weights={"p": i64(0, 0, -1, 1, 0, 0, 1, -2)}),
     "conv_transpose_same": one('y = ConvTranspose<strides=[2,2], auto_pad="SAME_UPPER">(x, w)', normal(1, 4, 5, 6), "1,3,10,12", weights={"w": normal(4, 3, 3, 3)}),
     "resize_channels_last": one('y = Resize<mode="linear">(x, , s)', normal(1, 4, 5, 3), "1,8,10,3", weights={"s": f32(1, 2, 2, 1)}),

@@ -74,14 +74,14 @@ def gather(node: Node, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
         outer = map(masked, at[:axis]) if is_apart else at[:axis]
         return x[[*outer, _place(indices[at[axis:end]], size), *at[end:]]]
 
-    return node.generate(shape, element)
+    return node.read_from(x, shape, element)
 
 
 @lowers("GatherElements")
 def gather_elements(node: Node, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     axis %= x.rank
     _check_elementwise(node, x, indices, axis)
-    return node.generate(indices.shape, lambda at: x[with_axis(at, axis, _place(indices[at], x.shape[axis]))])
+    return node.read_from(x, indices.shape, lambda at: x[with_axis(at, axis, _place(indices[at], x.shape[axis]))])
 
 
 def _tuple_length(node: Node, indices: Tensor, length: int) -> int:
@@ -102,7 +102,7 @@ def gather_tuples(node: Node, x: Tensor, indices: Tensor, *, batch_dims: int = 0
         places = [_place(indices[[*at[:outer], number]], size) for number, size in enumerate(sizes)]
         return x[[*at[:batch_dims], *places, *at[outer:]]]
 
-    return node.generate(node.shape([*indices.shape[:-1], *x.shape[end:]]), element)
+    return node.read_from(x, node.shape([*indices.shape[:-1], *x.shape[end:]]), element)
 
 
 def _update(target: Array, position: Sequence[Index], new: Expr, reduction: str, is_bool: bool) -> None:

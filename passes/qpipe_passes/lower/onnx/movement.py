@@ -152,13 +152,23 @@ def pad(
     before, after = (per_axis(chosen, half, [0] * x.rank) for half in (amounts[: len(chosen)], amounts[len(chosen) :]))
     shape = node.sized([size + a + b for size, a, b in zip(x.shape, before, after, strict=True)])
     left = [size + minimum(a, 0) + minimum(b, 0) for size, a, b in zip(x.shape, before, after, strict=True)]
+
+    padded = [axis for axis in range(x.rank) if before[axis] != 0 or after[axis] != 0]
+
+    def filler() -> Expr:
+        return constant(0, x.dtype) if value is None or value.is_empty else value[[0] * value.rank]
+
     if mode != "constant":
         fits = (either(size > 0, equal(whole, 0)) for size, whole in zip(left, shape, strict=True))
         node.check(every(fits), "has nothing to repeat along an axis")
+    elif not node.on_host and any(isinstance(left[axis], Expr) for axis in padded):
+        # What is left may be empty, and a read from that would divide by its size.
+        kept = x.part([-minimum(each, 0) for each in before], [maximum(size, 0) for size in left])
+        return node.generate(shape, lambda _: filler()).with_part([maximum(each, 0) for each in before], kept)
 
     def element(at: list[Expr]) -> Expr:
         position, within = list[Index](at), []
-        for axis in (axis for axis in range(x.rank) if before[axis] != 0 or after[axis] != 0):
+        for axis in padded:
             place: Index = at[axis] - maximum(before[axis], 0)
             within.append(inside(place, left[axis]))
             if mode in ("reflect", "wrap"):
@@ -166,8 +176,7 @@ def pad(
                     modulo(index(place), left[axis]) if mode == "wrap" else mirrored(index(place), left[axis], False)
                 )
             position[axis] = clamped(clamped(place, left[axis]) - minimum(before[axis], 0), x.shape[axis])
-        filler = 0 if value is None or value.is_empty else value[[0] * value.rank]
-        return where(mode != "constant" or every(within), x[position], filler)
+        return where(mode != "constant" or every(within), x[position], filler())
 
     return node.generate(shape, element)
 

@@ -16,9 +16,9 @@ from qpipe_dialect.tensors import dtype_of, is_tensor, shape_of
 from qpipe_passes import onnx_ops
 from qpipe_passes.graph import node_name, producer
 from qpipe_passes.lower import iree_ops
-from qpipe_passes.lower.expr import INDEX, Expr, Index, constant, maximum
+from qpipe_passes.lower.expr import INDEX, Expr, Index, constant, maximum, product
 from qpipe_passes.lower.onnx.known import HOST_TYPES, MOST_ELEMENTS, Constant, Known, constant_tensor, on_host
-from qpipe_passes.lower.onnx.sizes import Truth, equal, every
+from qpipe_passes.lower.onnx.sizes import Truth, either, equal, every
 from qpipe_passes.lower.tensor import Tensor, generate
 from qpipe_passes.onnx_ops import OnnxOp
 from qpipe_passes.program import Program
@@ -143,6 +143,13 @@ class Node:
         if self.on_host:
             return on_host([size for size in shape if isinstance(size, int)], body)
         return generate(shape, self.dtype if dtype is None else dtype, body)
+
+    def read_from(
+        self, source: Tensor, shape: Sequence[Index], body: Callable[[list[Expr]], Expr], dtype: DTypeLike | None = None
+    ) -> Tensor:
+        """The same, for a body that reads `source` at clamped positions. IREE's read divides by the source's sizes."""
+        self.check(either(product(source.shape) > 0, equal(product(shape), 0)), "reads from an empty tensor")
+        return self.generate(shape, body, dtype)
 
     def elements(self, tensor: Tensor) -> list[Expr]:
         """All of a tensor of a fixed size, on the host."""

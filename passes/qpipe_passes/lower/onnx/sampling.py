@@ -84,7 +84,7 @@ def grid_sample(
             points.append(share * 0.5 * (size - 1.0) if align_corners else (share * size - 1.0) * 0.5)
         return cast(interpolated(x, at[:2], points, mode, padding_mode, align_corners), x.dtype)
 
-    return node.generate(node.shape([*x.shape[:2], *grid.shape[1:-1]]), element)
+    return node.read_from(x, node.shape([*x.shape[:2], *grid.shape[1:-1]]), element)
 
 
 @lowers("RoiAlign")
@@ -133,4 +133,4 @@ def region_pool(
         samples = as_float(counts[0] * counts[1], dtype)
         return cast(select(samples > 0, total / samples if mode == "avg" else total, 0), x.dtype)
 
-    return node.generate(node.shape([boxes.shape[0], x.shape[1], output_height, output_width]), element)
+    return node.read_from(x, node.shape([boxes.shape[0], x.shape[1], output_height, output_width]), element)

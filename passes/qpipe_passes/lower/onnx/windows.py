@@ -80,7 +80,7 @@ def _pooled(
     node: Node, x: Tensor, window: Sequence[Slide], element: Callable[[list[Expr]], Expr], number: int = 0
 ) -> Tensor:
     shape = node.shape([*x.shape[:2], *(slide.count for slide in window)], number)
-    return node.generate(shape, element, np.int64 if number else x.dtype)
+    return node.read_from(x, shape, element, np.int64 if number else x.dtype)
 
 
 @lowers("MaxPool", like=slides)
