@@ -78,6 +78,10 @@ class Backend(ABC):
         faster = "+".join(each.isa for each in reversed(target.faster))
         return Lower(target.isa, plain, "+".join(target.features), faster, target.subgroup)
 
+    def last_passes(self) -> list[Pass]:
+        """What runs on the lowered program, just before IREE gets it."""
+        return []
+
     def give_notices(self, program: Program, target: Target) -> None:
         """Tells what may be slow or wrong on the target, of a program that is about to be lowered."""
         return None

@@ -99,6 +99,8 @@ def build(fused: Program, target: Target, *, plain: bool = False, steps: Sequenc
     )
 
     def run_iree(program: Program) -> None:
+        if last := backend_of(target).last_passes():
+            program = pipeline.run(program, last)
         with ir_context():
             # IREE has another version of MLIR, and the generic form is the one that does not change.
             source.write_text(program.module.get_asm(enable_debug_info=True, print_generic_op_form=True), "utf-8")

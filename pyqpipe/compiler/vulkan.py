@@ -3,6 +3,8 @@
 from pyqpipe.compiler.backend import Target
 from pyqpipe.compiler.gpu import Gpu
 from pyqpipe.session.drivers import VULKAN
+from qpipe_passes.base import Pass
+from qpipe_passes.lower.portable.separate import SeparateOperands
 from qpipe_passes.program import Program
 
 
@@ -40,6 +42,9 @@ class Vulkan(Gpu):
         if device.startswith("llvmpipe") and "256 bits" in device:
             return _LLVMPIPE
         return _GENERIC_64 if wide else _GENERIC
+
+    def last_passes(self) -> list[Pass]:
+        return [SeparateOperands()]
 
     def give_notices(self, program: Program, target: Target) -> None:
         if target.subgroup:

@@ -163,3 +163,16 @@ def test_the_device_chooses_the_variant(device, variant, monkeypatch):
 def test_bad_targets(name, message):
     with pytest.raises(pyqpipe.Error, match=message):
         find_target(name)
+
+
+def test_widened_operands_of_a_batch_of_products_are_right_on_vulkan():
+    need("vulkan:generic")
+    net, rng = Net(), np.random.default_rng(0)
+    inputs = {
+        "a": rng.integers(0, 9, (2, 2, 4)).astype(np.float16),
+        "b": rng.integers(0, 9, (2, 4, 3)).astype(np.float16),
+    }
+    a, b = (net.input(name, each.shape, each.dtype) for name, each in inputs.items())
+    model = net.model(net.MatMul(a, b), net.MatMul(net.Cast(a, to=1), net.Cast(b, to=1)))
+    for result in pyqpipe.Session(pyqpipe.compile(model, "vulkan:generic")).run(inputs).values():
+        np.testing.assert_array_equal(result, inputs["a"] @ inputs["b"])
