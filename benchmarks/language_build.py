@@ -24,7 +24,7 @@ LARGE = config_of(
 GENERATE = """
 import sys, pyqpipe
 generator = pyqpipe.Generator(sys.argv[1])
-print(ascii("".join(generator.generate("The capital of France is", 8))))
+print(ascii("".join(generator.generate("The capital of France is", 8))), generator.tokens[-8:])
 generator.feed([1] * (generator.context - len(generator.tokens)))
 print(f"{generator.context} tokens, in a cache of {generator.cache_bytes / 1e6:.0f} MB")
 """
