@@ -17,18 +17,11 @@ from qpipe_passes.lower.cpu.isa import ISAS
 from qpipe_passes.lower.generation import AddGeneration
 
 IDS = np.random.default_rng(0).integers(0, 256, 300)
-CASES = [("qwen2", "avx2", "int8"), pytest.param("mistral", "vulkan:generic", "float16", marks=pytest.mark.long)]
-if FULL := os.environ.get("PYQPIPE_FULL_MATRIX"):
-    targets = (
-        *ISAS,
-        "cpu:portable",
-        "cpu:x86-64-v2+x86-64-v3",
-        "cpu:x86-64-v3+avx512-vnni",
-        "vulkan",
-        "vulkan:generic",
-    )
-    caches = itertools.cycle(("float32", "float16", "int8"))
-    CASES = [(kind, target, next(caches)) for kind in CONFIGS for target in targets]
+TARGETS = (*ISAS, "cpu:portable", "cpu:x86-64-v2+x86-64-v3", "cpu:x86-64-v3+avx512-vnni", "vulkan", "vulkan:generic")
+CACHES = itertools.cycle(("float32", "float16", "int8", "float16"))
+CASES = [(kind, target, next(CACHES)) for kind in CONFIGS for target in TARGETS]
+
+pytestmark = pytest.mark.skipif(not os.environ.get("PYQPIPE_FULL_MATRIX"), reason="make test-matrix runs these")
 
 
 def compiled_for(model, target, cache):
@@ -59,7 +52,6 @@ def test_any_cutting_of_a_text_gives_its_logits(kind, target, cache, tmp_path):
     assert errors.max() < 3e-4 + cost.max() / 2
 
 
-@pytest.mark.skipif(not FULL, reason="make test-matrix runs it")
 def test_cuda_gets_one_copy_of_the_weights(tmp_path):
     need("cuda:sm_80")
     tensors = write_checkpoint(tmp_path, config_of("gpt2", n_layer=1, vocab_size=60000))
