@@ -47,9 +47,8 @@ class NodeTest:
         if (wanted := self._drawn(got)) is not None:
             return self._against(got, wanted, "random, so only checked to be a possible draw")
         verdict = self._against(got, self.outputs, "")
-        for why, wanted in self._other_answers() if verdict.kind == WRONG else ():
-            if self._against(got, wanted, "").kind == RIGHT:
-                return Verdict(RIGHT, f"disputed: {why}. {verdict.detail}")
+        if verdict.kind == WRONG and (exact := self._in_float64()) and self._against(got, exact, "").kind == RIGHT:
+            return Verdict(RIGHT, f"disputed: it has the answer in float64, and not the stored one. {verdict.detail}")
         return verdict
 
     def _against(self, outputs, wanted, note):
@@ -59,16 +58,12 @@ class NodeTest:
                 return Verdict(WRONG, f"{value.name}: {fault}")
         return Verdict(RIGHT, note)
 
-    def _other_answers(self):
-        """What ONNX's reference evaluator gives, for the tests whose stored answer is not their graph's."""
+    def _in_float64(self):
+        """A few stored answers have more rounding error than their test's tolerance allows."""
         wide = {name: each.astype(np.float64) if each.dtype.kind == "f" else each for name, each in self.inputs.items()}
-        for why, model, inputs in (
-            ("the stored answer is further from the one in float64", self.single, wide),
-            ("the stored answer is the op's, which its function body does not give", self.model, self.inputs),
-        ):
-            with contextlib.suppress(Exception):  # it lacks some ops in float64
-                outputs = ReferenceEvaluator(model).run(None, inputs)
-                yield why, [each.astype(stored.dtype) for each, stored in zip(outputs, self.outputs, strict=True)]
+        with contextlib.suppress(Exception):  # ONNX's evaluator lacks some ops in float64
+            outputs = ReferenceEvaluator(self.single).run(None, wide)
+            return [each.astype(stored.dtype) for each, stored in zip(outputs, self.outputs, strict=True)]
 
     def _drawn(self, got):
         """For a test that stores one draw of NumPy's generator, the outputs that would follow from our draw."""
