@@ -22,7 +22,8 @@ def _vulkan(name: str, subgroup: int = 0, *, wide: bool, threads: int) -> Target
     gpu = f'#iree_gpu.target<arch = "{name}", features = "spirv:v1.6,cap:Shader", wgp = <{processor}>>'
     executable = f'#hal.executable.target<"vulkan-spirv", "vulkan-spirv-fb", {{iree_codegen.target_info = {gpu}}}>'
     flag = f'--iree-hal-target-device=#hal.device.target<"vulkan", [{executable}]>'
-    return Target(f"vulkan:{name}", (flag,), subgroup=subgroup, wide=wide)
+    direct = "--iree-hal-indirect-command-buffers=false"  # with free sizes, indirect ones have written to other tensors
+    return Target(f"vulkan:{name}", (flag, direct), subgroup=subgroup, wide=wide)
 
 
 _GENERIC = _vulkan("generic", wide=False, threads=256)

@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 
 import pyqpipe
+from conformance.judging import RIGHT, judge
+from conformance.random_graphs.generate import generate
 from devices import need
 from models import Net, random_inputs, run_onnx
 from programs import Cases
@@ -176,3 +178,10 @@ def test_widened_operands_of_a_batch_of_products_are_right_on_vulkan():
     model = net.model(net.MatMul(a, b), net.MatMul(net.Cast(a, to=1), net.Cast(b, to=1)))
     for result in pyqpipe.Session(pyqpipe.compile(model, "vulkan:generic")).run(inputs).values():
         np.testing.assert_array_equal(result, inputs["a"] @ inputs["b"])
+
+
+@pytest.mark.long
+def test_branches_of_free_sizes_keep_to_their_own_memory_on_vulkan():
+    need("vulkan")
+    case = generate(3011).case()  # Compress, Einsum, Add and GridSample, side by side
+    assert judge([case], "vulkan")[case.name].kind == RIGHT
