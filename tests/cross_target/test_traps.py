@@ -185,3 +185,12 @@ def test_branches_of_free_sizes_keep_to_their_own_memory_on_vulkan():
     need("vulkan")
     case = generate(3011).case()  # Compress, Einsum, Add and GridSample, side by side
     assert judge([case], "vulkan")[case.name].kind == RIGHT
+
+
+def test_a_column_is_copied_on_vulkan_too():
+    need("vulkan:generic")
+    net, x = Net(), np.arange(15, dtype=np.float32).reshape(5, 3)
+    model = net.model(net.Gather(net.input("x", [5, "columns"]), np.int32(0), axis=1))
+    compiled = pyqpipe.compile(model, "vulkan:generic")
+    assert not compiled.notices
+    np.testing.assert_array_equal(*pyqpipe.Session(compiled).run({"x": x}).values(), x[:, 0])

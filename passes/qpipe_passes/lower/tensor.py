@@ -93,9 +93,9 @@ class Tensor:
         return Tensor(tensor.insert_slice(part.value, self.value, *_box(start, part.shape)), self.shape, self.dtype)
 
 
-def masked(number: Expr) -> Expr:
-    """The same size or position, which IREE's patterns no longer see through."""
-    return number & 2**63 - 1
+def masked(number: Expr, bits: int = 31) -> Expr:
+    """The same size or position, which IREE's patterns no longer see through. A GPU's kernels have only 32 bits."""
+    return number & 2**bits - 1
 
 
 def _box(start: Sequence[Index], shape: Sequence[Index]) -> list[list[object]]:
@@ -105,7 +105,7 @@ def _box(start: Sequence[Index], shape: Sequence[Index]) -> list[list[object]]:
     is exponential in the model's depth.
     """
     groups, dynamic = (start, shape, [1] * len(shape)), ir.ShapedType.get_dynamic_size()
-    computed: list[list[object]] = [[masked(size).value for size in dynamic_sizes(group)] for group in groups]
+    computed: list[list[object]] = [[masked(size, 63).value for size in dynamic_sizes(group)] for group in groups]
     return [*computed, *([size if isinstance(size, int) else dynamic for size in group] for group in groups)]
 
 
