@@ -164,7 +164,11 @@ def pad(
     elif not node.on_host and any(isinstance(left[axis], Expr) for axis in padded):
         # What is left may be empty, and a read from that would divide by its size.
         kept = x.part([-minimum(each, 0) for each in before], [maximum(size, 0) for size in left])
-        return node.generate(shape, lambda _: filler()).with_part([maximum(each, 0) for each in before], kept)
+        # The mask ends IREE's search for equal sizes, as it does that for a slice's bounds.
+        whole = node.generate(
+            [masked(size, 63) if isinstance(size, Expr) else size for size in shape], lambda _: filler()
+        )
+        return whole.with_part([maximum(each, 0) for each in before], kept)
 
     def element(at: list[Expr]) -> Expr:
         position, within = list[Index](at), []
