@@ -29,7 +29,7 @@ class Compiled:
         self.path = Path(path)
         self.notices = tuple(notices)
         self._keep = keep
-        _, self.signature, self.target, memory = load_module(self.path, Reading.DESCRIBE, verify=False)
+        memory, _, self.signature, self.target = load_module(self.path, Reading.DESCRIBE, verify=False)
         self.size = len(memory)
 
     def save(self, path: StrPath) -> None:
@@ -41,10 +41,15 @@ class Compiled:
 
 
 class LoadedModule(NamedTuple):
+    """The memory is freed last, and so not by the module's destructor.
+
+    Unmapping lets go of the GIL, and a daemon thread that does so inside C++ while Python exits aborts the process.
+    """
+
+    memory: Memory
     module: rt.VmModule
     signature: Signature
     target: str
-    memory: Memory
 
 
 def load_module(path: Path, reading: Reading, verify: bool) -> LoadedModule:
@@ -65,7 +70,7 @@ def load_module(path: Path, reading: Reading, verify: bool) -> LoadedModule:
             "Upgrade pyqpipe, or compile the model again."
         )
     try:
-        return LoadedModule(module, Signature.from_json(metadata["qpipe.signature"]), metadata["qpipe.target"], memory)
+        return LoadedModule(memory, module, Signature.from_json(metadata["qpipe.signature"]), metadata["qpipe.target"])
     except (KeyError, TypeError, ValueError) as error:
         raise Error(f"{path} has a damaged description of its inputs and outputs. {REMAKE}") from error
 

@@ -1,6 +1,5 @@
 """A module that is loaded on a device, in one process."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -21,9 +20,8 @@ class Context:
     def __init__(self, device: Device, loaded: LoadedModule) -> None:
         self.device, self._outputs, module = device, loaded.signature.outputs, loaded.module
         self._held = device.use(
-            lambda: Held(module, device.held.objects, rt.VmContext(VM, [rt.create_hal_module(VM, device.hal), module]))
+            lambda: Held(loaded, device.held.objects, rt.VmContext(VM, [rt.create_hal_module(VM, device.hal), module]))
         )
-        self._function = functools.cache(module.lookup_function)
         self._last_shapes: list[Shape] = []
 
     def _results(self, function: rt.VmFunction, arguments: rt.VmVariantList, count: int) -> rt.VmVariantList:
@@ -50,7 +48,8 @@ class Context:
         arguments = rt.VmVariantList(len(arrays))
         for array in arrays:
             arguments.push_ref((array.view if isinstance(array, DeviceArray) else self.device.upload(array)).ref)
-        results, outputs = self._results(self._function(name), arguments, len(self._outputs)), {}
+        function = self._held.objects[0].module.lookup_function(name)
+        results, outputs = self._results(function, arguments, len(self._outputs)), {}
         for index, spec in enumerate(self._outputs):  # A comprehension's cell would outlive the cleared frame.
             outputs[spec.name] = fetch(self.device, results.get_as_object(index, rt.HalBufferView), spec.dtype)
         return outputs

@@ -65,7 +65,7 @@ class Session:
         if obstacle := DRIVERS[api].obstacle(self.target):
             raise WrongDevice(self._path, self.target, obstacle)
         try:
-            return Context(DRIVERS[api].open(self.threads, keep=self._loaded.module), self._loaded)
+            return Context(DRIVERS[api].open(self.threads, keep=self._loaded), self._loaded)
         except IREE_ERRORS as error:
             reason = iree_reason(error)
         if reason.startswith("this model needs"):  # one of the file's own guards
