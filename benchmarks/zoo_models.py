@@ -65,7 +65,8 @@ class Recurrent(nn.Module):
 
 
 def pretrained(name: str, **settings: object) -> Callable[[str], nn.Module]:
-    return lambda repository: getattr(transformers, name).from_pretrained(repository, dtype=torch.float32, **settings)
+    settings |= {"dtype": torch.float32, "use_kernels": False}  # kernels from a hub would not export
+    return lambda repository: getattr(transformers, name).from_pretrained(repository, **settings)
 
 
 BUILDERS: dict[str, Callable[[str], nn.Module]] = {
