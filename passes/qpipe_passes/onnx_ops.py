@@ -104,6 +104,9 @@ class Elementwise(OnnxOp):
 class Abs(Elementwise): ...
 
 
+class And(Elementwise): ...
+
+
 class Cast(Elementwise): ...
 
 

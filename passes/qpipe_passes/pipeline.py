@@ -14,6 +14,7 @@ from qpipe_dialect.errors import Error, suggest
 from qpipe_passes.base import Pass
 from qpipe_passes.fuse import stage as fuse
 from qpipe_passes.layout.cancel_transposes import CancelTransposes
+from qpipe_passes.layout.narrow_rows import NarrowRows
 from qpipe_passes.lower.cuda.float16 import FuseFloat16
 from qpipe_passes.lower.generation import AddGeneration
 from qpipe_passes.lower.lower import Lower
@@ -32,7 +33,7 @@ STAGES: dict[str, tuple[Pass, ...]] = {
     "weights": weights.STAGE,
     "rewrite": (*weights.STAGE, *rewrite.STAGE),
     "fuse": fuse.STAGE,
-    "layout": (CancelTransposes(),),
+    "layout": (CancelTransposes(), NarrowRows()),
 }
 PASSES = {
     step.name: type(step)

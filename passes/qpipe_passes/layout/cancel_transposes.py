@@ -4,6 +4,7 @@ An op that does not care about the order of its axes is rebuilt on the untranspo
 its result. So a network of convolutions stays channels-last from its first layer to its last.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -94,6 +95,18 @@ class _Sinker:
         kept = list(np.delete(order, axes))
         return onnx_op("ReduceMean", operands, op.result.type, keepdims=0) if kept == sorted(kept) else None
 
+    def merged(self, op: onnx_ops.Reshape, earlier: onnx_ops.Transpose) -> ir.Value | None:
+        """A channels-last image that is flattened into tokens needs no copy."""
+        old, new = shape_of(op.input), shape_of(op.result)
+        is_image = earlier.order == (0, len(old) - 1, *range(1, len(old) - 1))
+        if not is_image or len(new) != 3 or new[:2] != old[:2] or not new[1] or 0 in new:
+            return None
+        if new[0] is None and new[2] != math.prod(size or 0 for size in old[2:]):  # the batch may be another
+            return None
+        shape = new[0], new[2], new[1]
+        sizes = literal(np.array([-1 if size is None else size for size in shape]))
+        return transpose(onnx_op("Reshape", [earlier.input, sizes], tensor_type(shape, dtype_of(op.result))), (0, 2, 1))
+
     def run_time_scales(self, op: ops.DynamicQuantize | ops.DynamicDequantize) -> None:
         """The parameters belong to the first axes, so a transpose that leaves those alone can pass."""
         earlier, leading = _pending(op.operands[0]), len(shape_of(op.scale))
@@ -123,6 +136,8 @@ class _Sinker:
             return self.elementwise(op, earlier.order)
         if isinstance(op, onnx_ops.ReduceMean | onnx_ops.GlobalAveragePool):
             return self.mean(op, earlier)
+        if isinstance(op, onnx_ops.Reshape) and earlier.result == op.input:
+            return self.merged(op, earlier)
         return None
 
 

@@ -86,3 +86,15 @@ func.func @equal_transposes_become_one(%x: !first) -> (!last, !last) {
   %1 = torch.operator "onnx.Transpose"(%x) {torch.onnx.perm = [0 : si64, 2 : si64, 3 : si64, 1 : si64]} : (!first) -> !last
   return %0, %1 : !last, !last
 }
+
+// CHECK-LABEL: @an_image_that_becomes_tokens(
+func.func @an_image_that_becomes_tokens(%x: !last) -> !torch.vtensor<[1,30,4],f32> {
+  // CHECK-NOT: Transpose
+  // CHECK: [[TOKENS:%.+]] = torch.operator "onnx.Reshape"(%arg0,
+  // CHECK-NEXT: return [[TOKENS]]
+  %0 = torch.operator "onnx.Transpose"(%x) {torch.onnx.perm = [0 : si64, 3 : si64, 1 : si64, 2 : si64]} : (!last) -> !first
+  %shape = torch.operator "onnx.Constant"() {torch.onnx.value = dense<[1, 4, 30]> : tensor<3xsi64>} : () -> !torch.vtensor<[3],si64>
+  %1 = torch.operator "onnx.Reshape"(%0, %shape) : (!first, !torch.vtensor<[3],si64>) -> !torch.vtensor<[1,4,30],f32>
+  %y = torch.operator "onnx.Transpose"(%1) {torch.onnx.perm = [0 : si64, 2 : si64, 1 : si64]} : (!torch.vtensor<[1,4,30],f32>) -> !torch.vtensor<[1,30,4],f32>
+  return %y : !torch.vtensor<[1,30,4],f32>
+}
