@@ -33,6 +33,7 @@ _V4 = (*_V3, "avx512f", "avx512cd", "avx512bw", "avx512dq", "avx512vl")
 _X86 = (
     _cpu("avx512-vnni", "x86_64", "x86-64-v4", "avx512-vnni", _V4, "avx512vnni"),
     _cpu("avx-vnni", "x86_64", "x86-64-v3", "avx-vnni", _V3, "avxvnni"),
+    _cpu("x86-64-v4", "x86_64", "x86-64-v4", "avx512", _V4),
     _cpu("x86-64-v3", "x86_64", "x86-64-v3", "avx2", _V3),
     _cpu("x86-64-v2", "x86_64", "x86-64-v2", features=_V2),
 )

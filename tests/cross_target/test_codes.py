@@ -20,7 +20,7 @@ from pyqpipe.session import hardware
 from qpipe_dialect.context import ir_context
 from qpipe_dialect.records import Quantization, Step
 
-X86 = ["x86-64-v2", "x86-64-v3", "avx-vnni", "avx512-vnni"]
+X86 = ["x86-64-v2", "x86-64-v3", "x86-64-v4", "avx-vnni", "avx512-vnni"]
 ALL_X86 = "cpu:" + "+".join(X86)
 on_x86 = pytest.mark.skipif(hardware.machine() != "x86_64", reason="this processor is not x86")
 

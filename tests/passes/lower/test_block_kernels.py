@@ -45,6 +45,7 @@ FORMS = {
 QUICK = {
     "avx512-vnni": ["five_uneven", "eight"],
     "avx2": ["eight", "seven", "four_wide_table"],
+    "avx512": ["eight"],
     "avx-vnni": [],
     "arm-dotprod": ["eight"],
     "portable": [],

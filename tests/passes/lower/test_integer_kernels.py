@@ -138,9 +138,10 @@ def portable(cases):
     return cases.run("portable")
 
 
-# AVX-VNNI has the tiles of AVX2 and the dot product of AVX512-VNNI.
+# These two have the tiles of one of the others, and the dot product of another.
 @pytest.fixture(
-    scope="module", params=[pytest.param(isa, marks=[pytest.mark.long] * (isa == "avx-vnni")) for isa in ISAS]
+    scope="module",
+    params=[pytest.param(isa, marks=[pytest.mark.long] * (isa in ("avx-vnni", "avx512"))) for isa in ISAS],
 )
 def compiled(request, cases):
     return cases.compile(request.param)

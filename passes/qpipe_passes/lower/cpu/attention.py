@@ -1,75 +1,172 @@
-"""The kernel for attention, in float32.
+"""The kernel for attention.
 
-A unit of work is one head and a panel of queries. Its scores are kept as [key, query], so that vectors run along the
-queries and the softmax needs no sums across lanes. The head's keys and values are copied together first: where they
-lie, their stride maps them to a few sets of the cache.
+A unit of work is one head and a panel of queries. Vectors run along the queries, so the softmax needs no sums across
+lanes. The keys pass in blocks, with a running softmax, so the scores stay in the first cache at any length. The head's
+keys and values are copied together first: where they lie, their stride maps them to a few sets of the cache.
+
+Where the result becomes 8-bit codes, the products are taken in 16 bits, unless a head's numbers are too wide for that.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from qpipe_dialect.records import Step
 from qpipe_passes.lower.control import branch, fold, for_, in_chunks
-from qpipe_passes.lower.cpu.isa import Isa
+from qpipe_passes.lower.cpu.heads import WORD, Tokens, WordHead, paired, word
+from qpipe_passes.lower.cpu.isa import FLOAT, Dot, Isa
 from qpipe_passes.lower.cpu.kernel import Kernel, share
 from qpipe_passes.lower.cpu.memory import Buffer
 from qpipe_passes.lower.cpu.results import finished
+from qpipe_passes.lower.cpu.vectors import transposed
 from qpipe_passes.lower.expr import (
     Expr,
     Index,
     ceil_div,
     constant,
     fma,
+    matched,
     maximum,
     minimum,
     product,
     ravel,
-    round_up,
     unravel,
 )
 from qpipe_passes.lower.functions import exp_of_negative
 
-_AHEAD = 8  # tokens
+_BLOCK_TILES = 16
+_LOWEST = float(np.finfo(np.float32).min)
+
+Mask = Callable[[Expr, int], Expr]  # of a key, for so many queries
 
 
 def panel_width(isa: Isa) -> int:
     return 2 * isa.lanes
 
 
-def _transposed(rows: list[Expr]) -> list[Expr]:
-    """Of a square of vectors, by swapping ever smaller blocks."""
-    size = len(rows)
-    for block in (size >> shift for shift in range(1, size.bit_length())):
-        low = [size + lane - block if lane & block else lane for lane in range(size)]
-        high = [size + lane if lane & block else lane + block for lane in range(size)]
-        rows = [rows[at & ~block].shuffle(high if at & block else low, rows[at | block]) for at in range(size)]
-    return rows
-
-
-def _products(
-    depth: Index, scalars: Sequence[Callable[[Expr], Expr]], vector: Callable[[Expr], Expr], lanes: int
-) -> list[Expr]:
-    """For each row of scalars, its sum of products with the vectors."""
-
-    def advance(step: Expr, totals: list[Expr]) -> list[Expr]:
-        shared = vector(step)
-        return [fma(scalar(step), shared, total) for scalar, total in zip(scalars, totals, strict=True)]
-
-    return fold(0, depth, 1, [constant(0, np.float32, lanes)] * len(scalars), advance)
-
-
 @dataclass(frozen=True)
-class _Tokens:
-    """One head of a tensor."""
+class _Panel:
+    """Its buffers lie as [row, query], with rows as wide as the widest panel."""
 
-    buffer: Buffer
-    count: Index
-    stride: Index
+    isa: Isa
+    dot: Dot
+    key: Tokens
+    value: Tokens
+    queries: Buffer
+    scores: Buffer
+    sums: Buffer
+    mask: Mask | None
+    query_steps: Expr | None  # of words
+    width: int
 
-    def __getitem__(self, token: Index) -> Buffer:
-        return self.buffer + token * self.stride
+    def _row(self, buffer: Buffer, row: Index) -> Buffer:
+        return buffer + row * panel_width(self.isa)
+
+    def _products(
+        self, depth: Index, scalars: Callable[[Expr], Sequence[Expr]], rows: int, vectors: Buffer
+    ) -> list[Expr]:
+        """For each row of scalars, its sums of products with the vectors, in float32."""
+        lanes, kind = self.isa.lanes, self.dot.row_type
+
+        def advance(step: Expr, totals: list[Expr]) -> list[Expr]:
+            shared = [self._row(vectors, step).load(at, lanes).view(kind) for at in range(0, self.width, lanes)]
+            earlier, spread = iter(totals), (each.broadcast(lanes).view(kind) for each in scalars(step))
+            return [self.dot.multiply(self.isa, next(earlier), x, vector) for x in spread for vector in shared]
+
+        totals = fold(0, depth, 1, [constant(0, self.dot.accumulator, lanes)] * (rows * self.width // lanes), advance)
+        if self.width > lanes:
+            totals = [low.shuffle(range(self.width), high) for low, high in zip(totals[::2], totals[1::2], strict=True)]
+        return [total.astype(np.float32) for total in totals]
+
+    def _score(self, first: Expr, count: Expr, largest: Expr) -> Expr:
+        """Writes a block's scores, and returns the largest of each query. A short last tile repeats its last key."""
+        height = _key_tile(self.isa)
+
+        def tile(top: Expr, largest: list[Expr]) -> list[Expr]:
+            tokens = [minimum(top + row, count - 1) for row in range(height)]
+            rows = [self.key[first + token] for token in tokens]
+            totals = self._products(self.key.features, lambda step: [row[step] for row in rows], height, self.queries)
+            for token, score in zip(tokens, totals, strict=True):
+                if self.query_steps is not None:
+                    score = score * self.query_steps.shuffle(range(self.width))
+                self._row(self.scores, token)[0] = score = score + (
+                    self.mask(first + token, self.width) if self.mask else 0
+                )
+                largest = [maximum(score, largest[0])]
+            return largest
+
+        return fold(0, count, height, [largest], tile)[0]
+
+    def _weigh(self, count: Expr, largest: Expr) -> Expr:
+        """Turns the scores into weights, and returns their sum."""
+
+        def exponentiate(token: Expr, sums: list[Expr]) -> list[Expr]:
+            row = self._row(self.scores, token)
+            row[0] = weight = exp_of_negative(row.load(0, self.width) - largest)
+            return [sums[0] + weight]
+
+        return fold(0, count, 1, [constant(0, np.float32, self.width)], exponentiate)[0]
+
+    def _round_weights(self, count: Expr, total: Expr) -> Expr:
+        """To words that add up to the largest word, so that no sum overflows. Returns their step."""
+        step = maximum(total, 1e-30) * (1 / WORD)
+        factor = 1.0 / step
+        self._row(self.scores, count)[0] = constant(0, np.float32, self.width)
+        with for_(0, count, 2) as token:
+            pair = (word(self._row(self.scores, token + at).load(0, self.width), factor) for at in (0, 1))
+            self._row(self.scores, token // 2)[0] = paired(*pair)
+        return step
+
+    def _mix(self, first: Expr, count: Expr, kept: Expr, step: Expr | int) -> None:
+        values, weights = self.value[first // self.dot.depth], self.scores.view(self.value.buffer.dtype)
+
+        def tile(feature: Index, height: int) -> None:
+            def scalars(token: Expr) -> list[Expr]:
+                own = values + (token * self.value.stride + feature)
+                return [own[row] for row in range(height)]
+
+            for row, total in enumerate(self._products(ceil_div(count, self.dot.depth), scalars, height, weights)):
+                sums = self._row(self.sums, feature + row)
+                sums[0] = fma(sums.load(0, self.width), kept, total * step)
+
+        in_chunks(self.value.features, self.isa.registers // 4, tile)
+
+    def attend(self, restore: Callable[[Expr, Index], Expr], store: Callable[[Expr, Index, Expr], None]) -> None:
+        """`restore` gives some features' values from their words, and `store` takes those of one query."""
+        lanes, zeros, size = self.isa.lanes, constant(0, np.float32, self.width), _block(self.isa)
+        with for_(0, self.value.features) as feature:
+            self._row(self.sums, feature)[0] = zeros
+
+        def block(first: Expr, state: list[Expr]) -> list[Expr]:
+            count = minimum(self.key.count - first, size)
+            largest = self._score(first, count, state[0])
+            total, kept = self._weigh(count, largest), exp_of_negative(state[0] - largest)
+            self._mix(first, count, kept, 1 if self.query_steps is None else self._round_weights(count, total))
+            return [largest, fma(state[1], kept, total)]
+
+        _, total = fold(0, self.key.count, size, [constant(_LOWEST, np.float32, self.width), zeros], block)
+        self.scores[0] = 1.0 / total
+        with for_(0, self.width, lanes) as top:
+
+            def square(feature: Index, count: int) -> None:
+                rows = (self._row(self.sums, feature + min(at, count - 1)).load(top, lanes) for at in range(lanes))
+                factors, spare = self.scores.load(top, lanes), self._row(self.scores, 1)
+                for number, values in enumerate(transposed([row * factors for row in rows])):
+                    spare[number * lanes] = values
+                with for_(0, lanes) as query:
+                    store(top + query, feature, restore(spare.load(query * lanes, count), feature))
+
+            in_chunks(self.value.features, lanes, square)
+
+
+def _key_tile(isa: Isa) -> int:
+    return min(8, isa.registers * 3 // 8)
+
+
+def _block(isa: Isa) -> int:
+    return _BLOCK_TILES * _key_tile(isa)
 
 
 @dataclass(frozen=True)
@@ -82,112 +179,99 @@ class AttentionKernel(Kernel):
     tokens_first: tuple[bool, ...]
     steps: tuple[Step, ...]
 
-    @property
-    def _key_tile(self) -> int:
-        return self.isa.registers * 3 // 8
+    def _rows(self, features: Index, value_features: Index) -> list[Index]:
+        """Of a panel in scratch memory: its queries, their words, its sums, and a block's scores."""
+        return [features, features, value_features, _block(self.isa) + 1]
 
     def scratch(self, keys: Index, features: Index, value_features: Index) -> Index:
-        """In floats: a panel's factors, queries and scores, then the head's values and keys."""
-        panel = panel_width(self.isa) * (1 + features + keys)
-        return 4 * (panel + (features + value_features) * round_up(keys, self._key_tile))
+        """The panel, and then the head's keys and values with their ranges."""
+        panel = panel_width(self.isa) * sum(self._rows(features, value_features))
+        return 4 * (panel + (features + value_features) * (keys + 4))
 
-    def _gathered(self, tokens: _Tokens, target: Buffer, is_new: Expr) -> _Tokens:
-        """A short last tile repeats its last token."""
-        length = product(tokens.buffer.shape[3:])
+    def _word_dot(self, features: int) -> Dot | None:
+        coding = self.steps[0].quantization if [step.kind for step in self.steps] == ["quantize"] else None
+        return self.isa.word_dot if coding and np.dtype(coding.dtype).itemsize == 1 and features % 2 == 0 else None
 
-        def copy() -> None:
-            with for_(0, round_up(tokens.count, self._key_tile)) as token:
-                row = tokens[minimum(token, tokens.count - 1)]
-                tokens[token + _AHEAD].prefetch(0, level=1)
-
-                def move(at: Index, lanes: int) -> None:
-                    target[token * length + at] = row.load(at, lanes)
-
-                in_chunks(length, 4 * self.isa.lanes, move)
-
-        branch(is_new, copy)
-        return _Tokens(replace(target, shape=tokens.buffer.shape), tokens.count, length)
-
-    def _head(self, buffer: Buffer, which: int, batch: Expr, head: Expr) -> _Tokens:
+    def _head(self, buffer: Buffer, which: int, batch: Expr, head: Expr) -> Tokens:
+        shape, features = buffer.shape, product(buffer.shape[3:])
         if self.tokens_first[which]:
-            return _Tokens(
-                buffer + ravel((batch, 0, head, 0), buffer.shape), buffer.shape[1], product(buffer.shape[2:])
-            )
-        return _Tokens(buffer + ravel((batch, head, 0, 0), buffer.shape), buffer.shape[2], buffer.shape[3])
+            return Tokens(buffer + ravel((batch, 0, head, 0), shape), shape[1], features, product(shape[2:]))
+        return Tokens(buffer + ravel((batch, head, 0, 0), shape), shape[2], features, features)
 
-    def _load_queries(self, query: _Tokens, first: Expr, target: Buffer) -> None:
+    def _load_queries(self, query: Tokens, first: Expr, target: Buffer) -> None:
         """As [feature, query], scaled. A short last panel repeats its last query."""
         lanes, width = self.isa.lanes, panel_width(self.isa)
         with for_(0, width, lanes) as top:
-            rows = [query[minimum(first + top + row, query.count - 1)] for row in range(lanes)]
+            rows = [query.clamped(first + top + row) for row in range(lanes)]
 
             def square(feature: Index, count: int) -> None:
-                for offset, column in enumerate(
-                    _transposed([row.load_padded(feature, count, lanes) for row in rows])[:count]
-                ):
+                columns = transposed([row.load_padded(feature, count, lanes) for row in rows])
+                for offset, column in enumerate(columns[:count]):
                     target[(feature + offset) * width + top] = column * self.scale
 
-            in_chunks(product(query.buffer.shape[3:]), lanes, square)
-
-    def _score(self, key: _Tokens, queries: Buffer, mask: Callable[[Expr], Expr] | None, scores: Buffer) -> Expr:
-        """Writes the scores, and returns the largest of each query."""
-        width, height = panel_width(self.isa), self._key_tile
-
-        def tile(top: Expr, largest: list[Expr]) -> list[Expr]:
-            tokens = [minimum(top + row, key.count - 1) for row in range(height)]
-            first = key[top]
-            rows = [lambda step, row=row: (first + step)[row * key.stride] for row in range(height)]
-            totals = _products(key.buffer.shape[3], rows, lambda step: queries.load(step * width, width), width)
-            for token, total in zip(tokens, totals, strict=True):
-                scores[token * width] = score = total if mask is None else total + mask(token)
-                largest = [maximum(score, largest[0])]
-            return largest
-
-        return fold(0, key.count, height, [constant(-np.inf, np.float32, width)], tile)[0]
-
-    def _mix(self, value: _Tokens, weights: Buffer, factors: Buffer, result: _Tokens, first: Expr) -> None:
-        width, height = panel_width(self.isa), self.isa.registers // 4
-        count = minimum(result.count - first, width)
-        with for_(0, count, height) as top:
-
-            def tile(feature: Index, lanes: int) -> None:
-                rows = [lambda token, row=row: (weights + (token * width + top))[row] for row in range(height)]
-                totals = _products(value.count, rows, lambda token: value[token].load(feature, lanes), lanes)
-                for row, total in enumerate(totals):
-                    query = minimum(top + row, count - 1)
-                    result[first + query][feature] = finished(self.isa, total * factors[query], self.steps)
-
-            in_chunks(product(value.buffer.shape[3:]), width, tile)
+            in_chunks(query.features, lanes, square)
 
     def emit(self, inputs: list[Buffer], outputs: list[Buffer], scratch: Buffer) -> None:
-        width, (batches, *middle, features) = panel_width(self.isa), inputs[0].shape
+        lanes, width, (batches, *middle, features) = self.isa.lanes, panel_width(self.isa), inputs[0].shape
         heads, tokens = middle[::-1] if self.tokens_first[0] else middle
-        factors = scratch.view(np.float32)
-        queries, scores = factors + width, factors + (1 + features) * width
+        rows = self._rows(features, inputs[2].shape[3])
+        queries, query_words, sums, scores, copies = (
+            scratch.view(np.float32) + width * sum(rows[:number]) for number in range(len(rows) + 1)
+        )
         units = (batches, heads, ceil_div(tokens, width))
         start, stop = share(product(units))
         with for_(start, stop) as unit:
-            batch, head, panel = unravel(unit, units)
+            batch, head, number = unravel(unit, units)
             query, key, value, result = (
                 self._head(each, at, batch, head) for at, each in enumerate(inputs[:3] + outputs)
             )
+            first, is_new = number * width, number.equals(0) | unit.equals(start)
 
-            is_new, copies = panel.equals(0) | unit.equals(start), scores + key.count * width
-            value = self._gathered(value, copies, is_new)
-            key = self._gathered(key, copies + round_up(key.count, self._key_tile) * value.stride, is_new)
-
-            def mask(token: Expr) -> Expr:
+            def mask(token: Expr, count: int) -> Expr:
                 # An axis of length 1 is broadcast, and a dynamic one may turn out to be so.
-                shape, position = inputs[3].shape, (batch, head, token, panel * width)
+                shape, position = inputs[3].shape, (batch, head, token, first)
                 at = ravel([minimum(where, size - 1) for where, size in zip(position, shape, strict=True)], shape)
-                return inputs[3][at] if isinstance(shape[3], int) and shape[3] == 1 else inputs[3].load(at, width)
+                return inputs[3][at] if isinstance(shape[3], int) and shape[3] == 1 else inputs[3].load(at, count)
 
-            self._load_queries(query, panel * width, queries)
-            largest = self._score(key, queries, mask if len(inputs) > 3 else None, scores)
+            def store(row: Expr, feature: Index, values: Expr) -> None:
+                result.clamped(first + row)[feature] = finished(self.isa, values, self.steps)
 
-            def exponentiate(token: Expr, sums: list[Expr]) -> list[Expr]:
-                scores[token * width] = weight = exp_of_negative(scores.load(token * width, width) - largest)
-                return [sums[0] + weight]
+            def fitted(attend: Callable[[int], None]) -> None:
+                """A last panel with few queries takes one vector."""
+                rest = tokens % width if isinstance(tokens, int) else lanes
+                is_narrow = 0 < rest <= lanes and (
+                    (isinstance(tokens, int) and tokens == rest) or tokens - first <= lanes
+                )
+                branch(is_narrow, lambda: attend(lanes), lambda: attend(width))
 
-            factors[0] = 1.0 / fold(0, key.count, 1, [constant(0, np.float32, width)], exponentiate)[0]
-            self._mix(value, scores, factors, result, panel * width)
+            panel = partial(_Panel, self.isa, scores=scores, sums=sums, mask=mask if len(inputs) > 3 else None)
+
+            def in_floats(key: Tokens, value: Tokens, width: int) -> None:
+                panel(FLOAT, key, value, queries, query_steps=None, width=width).attend(lambda x, _: x, store)
+
+            self._load_queries(query, first, queries)
+            if (dot := self._word_dot(key.features)) is None:
+                keys = Tokens(copies, key.count, key.features, key.features)
+                values = Tokens(keys[key.count], key.count, value.features, value.features)
+                branch(is_new, lambda: key.copy(keys, 4 * lanes))
+                branch(is_new, lambda: value.copy(values, 4 * lanes))
+                fitted(partial(in_floats, keys, values))
+                return
+            words, pairs, coding = (
+                WordHead.at(copies, key, value),
+                query_words.view(np.int32),
+                self.steps[0].quantization,
+            )
+            branch(is_new, lambda: words.fill(key, value, lanes))
+            assert coding is not None
+            steps, is_fine = words.round_queries(queries, pairs, width, matched(coding.scale, queries[0])[0])
+
+            def restore(x: Expr, feature: Index) -> Expr:
+                return fma(
+                    x, *(each.load(feature, x.lanes) for each in (words.of_values.steps, words.of_values.centres))
+                )
+
+            def in_words(width: int) -> None:
+                panel(dot, words.key, words.value, pairs, query_steps=steps, width=width).attend(restore, store)
+
+            branch(is_fine, lambda: fitted(in_words), lambda: in_floats(key, value, width))

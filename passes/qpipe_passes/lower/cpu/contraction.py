@@ -13,13 +13,14 @@ from qpipe_dialect.records import Step
 from qpipe_passes.lower import epilogue
 from qpipe_passes.lower.contraction import as_type
 from qpipe_passes.lower.control import branch, fold, for_
-from qpipe_passes.lower.cpu.kernel import Kernel, share
+from qpipe_passes.lower.cpu.kernel import Kernel
 from qpipe_passes.lower.cpu.loader import Loader
 from qpipe_passes.lower.cpu.memory import CACHE_LINE, Buffer, on_stack
 from qpipe_passes.lower.cpu.panels import Accumulators, Panels, Tile
 from qpipe_passes.lower.cpu.results import store_results
+from qpipe_passes.lower.cpu.shares import slabs
 from qpipe_passes.lower.cpu.tiling import FEW_ROWS
-from qpipe_passes.lower.expr import Expr, Index, ceil_div, constant, maximum, minimum, product, round_up, select
+from qpipe_passes.lower.expr import Expr, Index, ceil_div, constant, minimum, product, round_up, select
 
 
 @dataclass(frozen=True)
@@ -59,10 +60,12 @@ class ContractionKernel(Kernel):
 
     @property
     def scratch(self) -> int:
-        """The block, and then one tap of padding or a decoded panel."""
-        if self.in_place:
-            return self.block_bytes + 4 * self.loader.channels * self.loader.pads
-        return self.block_bytes + (self.panels.scratch if self.tile_rows > 1 else 0)
+        """The block, one tap of padding, and what the panels need."""
+        return self._spare_start + (self.panels.block_scratch(self.block_rows) if self.tile_rows > 1 else 0)
+
+    @property
+    def _spare_start(self) -> int:
+        return self.block_bytes + round_up(4 * self.loader.channels, CACHE_LINE) * (self.in_place and self.loader.pads)
 
     def _row(self, scratch: Buffer, row: Index) -> Buffer:
         return (scratch + row * self.row_bytes).view(np.int64 if self.in_place else self.panels.dot.row_type)
@@ -97,14 +100,14 @@ class ContractionKernel(Kernel):
         run_time, extras = (rest[:2], rest[2:]) if epilogue.MUL_ROW_SCALES in self.steps else ([], rest)
         [result], width = outputs, self.panels.width
         groups, rows = result.shape[:2] if self.batched else (self.loader.groups, product(result.shape[:-1]))
-        panels, spare = ceil_div(self.columns, width), scratch + self.block_bytes
+        panels, pad, spare = ceil_div(self.columns, width), scratch + self.block_bytes, scratch + self._spare_start
         stack = on_stack(self.tile_rows * width, np.int32)
         if self.in_place and self.loader.pads:
-            self.loader.write(spare.view(source.dtype), self.loader.channels, None, self.zero_point)
+            self.loader.write(pad.view(source.dtype), self.loader.channels, None, self.zero_point)
 
         def load(row: Expr, group: Expr, target: Buffer) -> None:
             if self.in_place:
-                self.loader.point(source, result, row, group, target, spare)
+                self.loader.point(source, result, row, group, target, pad)
                 return
             padding: Index = self.zero_point
             if run_time:
@@ -139,35 +142,32 @@ class ContractionKernel(Kernel):
             rest = self.columns % width
             branch(not rest or (panels > 1 and panel < panels - 1), lambda: finish(width), lambda: finish(rest))
 
-        # A unit of work is one block by one panel, so that threads split rows when there are many and columns when few.
-        start, stop = share(ceil_div(rows, self.block_rows) * groups * panels)
-        with for_(start // panels, ceil_div(stop, panels)) as slab:
-            top, group = slab // groups * self.block_rows, slab % groups
+        with slabs(ceil_div(rows, self.tile_rows), self.tiles, groups, panels) as slab:
+            top, group = slab.first * self.tile_rows, slab.group
             count = minimum(rows - top, self.block_rows)
             if self.batched:
                 top = top + group * rows
             few = self.tile_rows == 1 or (isinstance(rows, Expr) and not self.loader.window and count <= FEW_ROWS)
+            start, stop = (end * self.tile_rows for end in slab.needed)
             # A short last tile repeats its last row.
-            whole = round_up(count, self.tile_rows)
-            with for_(0, select(few, count, whole) if isinstance(few, Expr) else whole) as row:
+            with for_(start, select(few, minimum(stop, count), stop) if isinstance(few, Expr) else stop) as row:
                 load(top + minimum(row, count - 1), group, self._row(scratch, row))
-            with for_(maximum(start - slab * panels, 0), minimum(stop - slab * panels, panels)) as panel:
+
+            def arrange() -> None:
+                self.panels.arrange_block(lambda row: self._tile(scratch, row, 1).rows(0)[0], start, stop, spare)
+
+            branch(few, lambda: None, arrange)
+            with slab.panels() as (panel, tiles):
                 number = group * panels + panel
 
                 def row_by_row() -> None:
-                    with for_(0, count) as row:
-                        store(
-                            self.panels.accumulate_row(weights, number, self._tile(scratch, row, 1)),
-                            top,
-                            row,
-                            1,
-                            group,
-                            panel,
-                        )
+                    with for_(tiles[0] * self.tile_rows, minimum(tiles[1] * self.tile_rows, count)) as row:
+                        accumulators = self.panels.accumulate_row(weights, number, self._tile(scratch, row, 1))
+                        store(accumulators, top, row, 1, group, panel)
 
                 def in_tiles() -> None:
                     self.panels.prepare(weights, number, spare)
-                    with for_(0, tiles := ceil_div(count, self.tile_rows)) as tile:
+                    with for_(*tiles) as tile:
                         first = tile * self.tile_rows
                         loaded, height = (
                             self._tile(scratch, first, self.tile_rows),
@@ -175,9 +175,8 @@ class ContractionKernel(Kernel):
                         )
                         like_result = [each for each in (result, *extras) if len(each.shape) > 1]
                         self._prefetch(like_result, top + first, height, column_of(group, panel))
-                        accumulators = self.panels.accumulate(
-                            weights, number, spare, loaded, tile, self.tiles if isinstance(rows, int) else tiles
-                        )
+                        in_block = self.tiles if isinstance(rows, int) else slab.tiles
+                        accumulators = self.panels.accumulate(weights, number, spare, loaded, tile, in_block)
                         store(accumulators, top, first, height, group, panel)
 
                 branch(few, row_by_row, in_tiles)

@@ -23,17 +23,25 @@ def _vpdpbusd(isa: "Isa", total: Expr, x: Expr, weights: Expr) -> Expr:
     return intrinsic(f"llvm.x86.avx512.vpdpbusd.{32 * isa.lanes}", [total, x, weights], np.int32, isa.lanes)
 
 
+def _vpdpwssd(isa: "Isa", total: Expr, x: Expr, weights: Expr) -> Expr:
+    if isa.plain:
+        return total + _adjacent_products(x, weights, 2)
+    return intrinsic(f"llvm.x86.avx512.vpdpwssd.{32 * isa.lanes}", [total, x, weights], np.int32, isa.lanes)
+
+
 def _vpmaddwd(isa: "Isa", total: Expr, x: Expr, weights: Expr) -> Expr:
     if isa.plain:
         return total + _adjacent_products(x, weights, 2)
-    return total + intrinsic("llvm.x86.avx2.pmadd.wd", [x, weights], np.int32, isa.lanes)
+    name = {8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[isa.lanes]
+    return total + intrinsic(f"llvm.x86.{name}", [x, weights], np.int32, isa.lanes)
 
 
 def _vpmaddubsw(isa: "Isa", total: Expr, x: Expr, weights: Expr) -> Expr:
     if isa.plain:
         pairs = minimum(maximum(_adjacent_products(x, weights, 2), -32768), 32767).astype(np.int16)
     else:
-        pairs = intrinsic("llvm.x86.avx2.pmadd.ub.sw", [x, weights], np.int16, 2 * isa.lanes)
+        name = {8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}[isa.lanes]
+        pairs = intrinsic(f"llvm.x86.{name}", [x, weights], np.int16, 2 * isa.lanes)
     return _vpmaddwd(isa, total, pairs, constant(1, np.int16, 2 * isa.lanes))
 
 
@@ -62,6 +70,7 @@ class Dot:
 FLOAT = Dot(lambda _, total, x, weights: fma(x, weights, total), np.float32, np.float32, np.float32, 0)
 WIDE = Dot(lambda _, total, x, weights: total + x * weights, np.int32, np.int32, np.int32, 1)
 VNNI = Dot(_vpdpbusd, np.uint8, np.int8, np.int32, 0)
+VNNI_WORDS = Dot(_vpdpwssd, np.int16, np.int16, np.int32, 0)
 BYTE_PAIRS = Dot(_vpmaddubsw, np.uint8, np.int8, np.int32, 2, saturates=True)
 WORD_PAIRS = Dot(_vpmaddwd, np.int16, np.int16, np.int32, 1)
 SDOT = Dot(_sdot, np.int8, np.int8, np.int32, 0)
@@ -76,8 +85,13 @@ class Isa:
     registers: int
     vectors: int  # across the widest tile
     dot: Dot
-    exact_dot: Dot  # for weights on which `dot` would saturate too often
+    word_dot: Dot | None  # of 16-bit numbers
     plain: bool = False  # spell each instruction in plain arithmetic, so that any machine can test the kernels
+
+    @property
+    def exact_dot(self) -> Dot:
+        """For bytes on which `dot` would saturate too often."""
+        return self.word_dot if self.dot.saturates and self.word_dot else self.dot
 
     @property
     def packs(self) -> bool:
@@ -97,9 +111,9 @@ class Isa:
         return intrinsic(f"llvm.{name}", [table, indices], np.uint8, 4 * self.lanes)
 
     def with_signs(self, x: Expr, signs: Expr) -> Expr:
-        """AVX2's `vpsignb`."""
-        if self.plain:
-            return select(signs < 0, -x, select(signs > 0, x, 0))
+        """`x`, negated where the sign is negative. Where that is 0, it may be 0 too."""
+        if self.plain or self.lanes != 8:  # AVX-512 has no `vpsignb`
+            return select(signs < 0, -x, x)
         return intrinsic("llvm.x86.avx2.psign.b", [x, signs], np.int8, 4 * self.lanes)
 
     def exact(self, accumulation: Accumulation) -> Dot:
@@ -115,9 +129,10 @@ _AVX512 = ("avx512f", "avx512bw", "avx512vl", "avx512dq")
 ISAS = {  # best first
     isa.name: isa
     for isa in (
-        Isa("avx512-vnni", "x86-64-v4", (*_AVX512, "avx512vnni"), 16, 32, 4, VNNI, VNNI),
-        Isa("avx-vnni", "x86-64-v3", (*_AVX2, "avxvnni"), 8, 16, 2, VNNI, VNNI),
+        Isa("avx512-vnni", "x86-64-v4", (*_AVX512, "avx512vnni"), 16, 32, 4, VNNI, VNNI_WORDS),
+        Isa("avx-vnni", "x86-64-v3", (*_AVX2, "avxvnni"), 8, 16, 2, VNNI, VNNI_WORDS),
+        Isa("avx512", "x86-64-v4", _AVX512, 16, 32, 4, BYTE_PAIRS, WORD_PAIRS),
         Isa("avx2", "x86-64-v3", _AVX2, 8, 16, 2, BYTE_PAIRS, WORD_PAIRS),
-        Isa("arm-dotprod", "generic", ("dotprod",), 4, 32, 4, SDOT, SDOT),
+        Isa("arm-dotprod", "generic", ("dotprod",), 4, 32, 4, SDOT, None),
     )
 }

@@ -11,7 +11,8 @@ from qpipe_passes.lower.cpu.affine_panels import AffinePanels
 from qpipe_passes.lower.cpu.block_panels import BlockPanels
 from qpipe_passes.lower.cpu.decoding import run_length
 from qpipe_passes.lower.cpu.isa import FLOAT, Dot, Isa
-from qpipe_passes.lower.cpu.panels import Panels, PanelsWithExtras, risky_pairs, saturates_often
+from qpipe_passes.lower.cpu.panels import Panels
+from qpipe_passes.lower.cpu.risky_pairs import PanelsWithExtras, risky_pairs, saturates_often
 from qpipe_passes.lower.cpu.table_panels import ByteTablePanels, TablePanels, WordTablePanels
 from qpipe_passes.lower.expr import Index, ceil_div, round_up
 from qpipe_passes.lower.matrices import BYTES, BlockWeights, FloatWeights, Int8Weights, Weights
@@ -54,7 +55,7 @@ class DenseBytes(CpuMicrokernel):
         if not weights.is_stored_plainly:
             return None
         codes = weights.numbers
-        dot = isa.exact_dot if isa.dot.saturates and saturates_often(codes, isa) else isa.dot
+        dot = isa.exact_dot if isa.dot.saturates and saturates_often(codes, isa.lanes) else isa.dot
         panels = plain_panels(isa, dot, weights.columns, weights.depth)
         if rows is not None:
             panels = replace(panels, vectors=tiling.fitted_vectors(isa, dot, weights.columns, rows))

@@ -12,14 +12,13 @@ from qpipe_passes.lower.cpu import tiling
 from qpipe_passes.lower.cpu.isa import Dot, Isa
 from qpipe_passes.lower.cpu.loader import Loader
 from qpipe_passes.lower.cpu.memory import CACHE_LINE, Buffer
-from qpipe_passes.lower.expr import INDEX, Expr, Index, ceil_div, constant, index, select, vector_of
+from qpipe_passes.lower.expr import Expr, Index, ceil_div, constant, index
 from qpipe_passes.lower.tensor import Tensor
 
 Accumulators = list[Expr]  # row by row, one for each vector of the panel
 
 AHEAD = 2048  # bytes between a prefetch and its use, in weights that are read only once
 _LONG_LOOP = 16  # dot products that make a loop's own cost small
-_MOST_EXTRAS = 0.2  # extra steps for each ordinary one, beyond which 16-bit weights are faster
 
 
 @dataclass(frozen=True)
@@ -85,6 +84,13 @@ class Panels:
             np.float32
         )
 
+    def block_scratch(self, rows: int) -> int:
+        """The same, for a block of so many rows."""
+        return self.scratch
+
+    def arrange_block(self, row: Callable[[Expr], Buffer], start: Expr, stop: Expr, scratch: Buffer) -> None:
+        """Runs once on the rows of a block that are loaded, before any `prepare`."""
+
     def prepare(self, buffers: Sequence[Buffer], panel: Expr, scratch: Buffer) -> None:
         """Runs once before a block of rows meets a panel."""
 
@@ -92,8 +98,10 @@ class Panels:
         word = row if self.dot.depth == 1 else row.view(np.int32)
         return word[step].broadcast(self.isa.lanes).view(self.dot.row_type)
 
-    def multiply(self, weights: Buffer, tile: Tile, ahead: Buffer | None, pace: Index) -> Accumulators:
-        """While it works, it prefetches `pace` bytes for each step, starting at `ahead`."""
+    def multiply(
+        self, weights: Buffer, tile: Tile, ahead: Buffer | None, pace: Index, sums: Accumulators | None = None
+    ) -> Accumulators:
+        """Adds to `sums`. While it works, it prefetches `pace` bytes for each step, starting at `ahead`."""
         count, steps, accumulators = (
             self.isa.lanes * self.dot.depth,
             self.steps // tile.taps,
@@ -124,68 +132,25 @@ class Panels:
 
             return fold(0, steps, unroll, totals, advance)
 
-        zeros = [constant(0, self.dot.accumulator, self.isa.lanes)] * accumulators
-        return add_tap(index(0), zeros) if tile.taps == 1 else fold(0, tile.taps, 1, zeros, add_tap)
+        sums = sums or [constant(0, self.dot.accumulator, self.isa.lanes)] * accumulators
+        return add_tap(index(0), sums) if tile.taps == 1 else fold(0, tile.taps, 1, sums, add_tap)
+
+    def multiply_panel(
+        self, packed: Buffer, panel: Expr, tile: Tile, number: Expr, tiles: Index, sums: Accumulators | None = None
+    ) -> Accumulators:
+        """Between them, the tiles prefetch the next panel."""
+        size = self.steps * self.width * self.dot.depth
+        weights = packed + panel * size
+        pace = (tiles + (self.width * self.dot.depth * weights.dtype.itemsize - 1)) // tiles
+        ahead = AHEAD if isinstance(tiles, int) and tiles == 1 else size * weights.dtype.itemsize
+        return self.multiply(weights, tile, weights.view(np.int8) + (number * (pace * self.steps) + ahead), pace, sums)
 
     def accumulate(
         self, buffers: Sequence[Buffer], panel: Expr, scratch: Buffer, tile: Tile, number: Expr, tiles: Index
     ) -> Accumulators:
-        """The accumulators of one tile of rows, out of `tiles`. Between them, the tiles prefetch the next panel."""
-        size = self.steps * self.width * self.dot.depth
-        weights = buffers[0] + panel * size
-        pace = (tiles + (self.width * self.dot.depth * weights.dtype.itemsize - 1)) // tiles
-        ahead = AHEAD if isinstance(tiles, int) and tiles == 1 else size * weights.dtype.itemsize
-        return self.multiply(weights, tile, weights.view(np.int8) + (number * (pace * self.steps) + ahead), pace)
+        """The accumulators of one tile of rows, out of `tiles`."""
+        return self.multiply_panel(buffers[0], panel, tile, number, tiles)
 
     def accumulate_row(self, buffers: Sequence[Buffer], panel: Expr, tile: Tile) -> Accumulators:
         """Of a single row, with no `prepare` before it."""
         return self.accumulate(buffers, panel, buffers[0], tile, index(0), 1)
-
-
-def risky_pairs(weights: np.ndarray) -> np.ndarray:
-    """Which pairs along the last axis could overflow a 16-bit sum of products with bytes."""
-    even = weights[..., : weights.shape[-1] // 2 * 2]
-    return np.abs(even[..., 0::2].astype(np.int16) + even[..., 1::2]) > 128
-
-
-def saturates_often(weights: np.ndarray, isa: Isa) -> bool:
-    return bool(np.count_nonzero(risky_pairs(weights)) > _MOST_EXTRAS * weights.size / (4 * isa.lanes))
-
-
-@dataclass(frozen=True)
-class PanelsWithExtras(Panels):
-    """Makes a saturating dot product exact: the second weight of each risky pair moves to a list of extra steps.
-
-    The list starts with where each vector's entries begin. An entry is `step << 16 | byte of the vector << 8 | weight`.
-    """
-
-    def split(self, packed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        vectors = packed.reshape(len(packed), self.steps, self.vectors, -1).transpose(0, 2, 1, 3)
-        panel, vector, step, pair = np.nonzero(risky_pairs(vectors))
-        moved = panel, vector, step, 2 * pair + 1
-        entries = step << 16 | moved[3] << 8 | vectors[moved].view(np.uint8)
-        vectors[moved] = 0
-        count = len(packed) * self.vectors + 1
-        starts = count + np.searchsorted(panel * self.vectors + vector, np.arange(count))
-        return packed, np.concatenate([starts, entries]).astype(np.uint32)
-
-    def accumulate(
-        self, buffers: Sequence[Buffer], panel: Expr, scratch: Buffer, tile: Tile, number: Expr, tiles: Index
-    ) -> Accumulators:
-        totals, entries, rows = (
-            super().accumulate(buffers, panel, scratch, tile, number, tiles),
-            buffers[1],
-            tile.rows(0),
-        )
-
-        def extra(at: Expr, column: Accumulators) -> Accumulators:
-            entry, positions = entries + at, vector_of(np.arange(4 * self.isa.lanes, dtype=np.int8))
-            weights = select(positions.equals(entry.view(np.int8)[1]), entry.view(np.int8)[0], 0)
-            step = entry.view(np.uint16)[1].astype(INDEX)
-            pairs = zip(column, rows, strict=True)
-            return [self.dot.multiply(self.isa, total, self.row_vector(row, step), weights) for total, row in pairs]
-
-        for vector in range(self.vectors):
-            start, stop = (entries[panel * self.vectors + vector + end].astype(INDEX) for end in (0, 1))
-            totals[vector :: self.vectors] = fold(start, stop, 1, totals[vector :: self.vectors], extra)
-        return totals

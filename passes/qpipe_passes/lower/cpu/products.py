@@ -27,6 +27,7 @@ from qpipe_passes.lower.cpu.packing import (
 )
 from qpipe_passes.lower.cpu.panels import Panels
 from qpipe_passes.lower.cpu.stream_packing import ByteStream, FloatStream
+from qpipe_passes.lower.cpu.winograd import lower_winograd
 from qpipe_passes.lower.epilogue import ADD_ROW_SUMS
 from qpipe_passes.lower.expr import Expr, Index, ceil_div, constant, minimum, product, select
 from qpipe_passes.lower.matrices import Element, weights_of
@@ -117,6 +118,8 @@ def lower_contraction(lowering: Lowering, isa: Isa, op: ops.Contraction) -> list
     if window and contraction.columns == 1 and contraction.depth == product(window.sizes):
         return _depthwise(lowering, isa, contraction, window)
     weights, rows = weights_of(lowering, op), product(contraction.shape[:-1])
+    if len(users(op.weight)) == 1 and (results := lower_winograd(lowering, isa, contraction, weights)):
+        return results
     packed = microkernel.pack(MICROKERNELS, isa, weights, rows if len(users(op.weight)) == 1 else None)
     if isinstance(packed, str):
         lowering.program.notice(

@@ -14,7 +14,8 @@ from qpipe_passes.graph import producer
 from qpipe_passes.lower.contraction import varying
 from qpipe_passes.lower.cpu.isa import FLOAT, Dot, Isa
 from qpipe_passes.lower.cpu.packing import CpuMicrokernel, plain_panels
-from qpipe_passes.lower.cpu.panels import Panels, risky_pairs
+from qpipe_passes.lower.cpu.panels import Panels
+from qpipe_passes.lower.cpu.risky_pairs import risky_pairs
 from qpipe_passes.lower.cpu.stream_panels import StreamPanels
 from qpipe_passes.lower.expr import Index
 from qpipe_passes.lower.matrices import FloatWeights, Int8Weights, Weights

@@ -48,6 +48,10 @@ def block_tiles(isa: Isa, rows: Index, height: int, row_bytes: int, weight_bytes
     """Large weights are read once for each block, and compressed ones decoded, so they get large blocks."""
     dense = _SMALL_BLOCK if weight_bytes <= _SMALL_WEIGHTS else _LARGE_BLOCK * isa.lanes
     budget = _DECODED_BLOCK if decodes else dense
+    return even_blocks(rows, height, min(budget // row_bytes, 2 * _DYNAMIC_ROWS))
+
+
+def even_blocks(rows: Index, height: int, most_rows: int) -> int:
+    """The tiles in each of the fewest blocks."""
     tiles = ceil_div(rows if isinstance(rows, int) else _DYNAMIC_ROWS, height)
-    blocks = ceil_div(tiles, max(2, min(budget // row_bytes, 2 * _DYNAMIC_ROWS) // height))
-    return ceil_div(tiles, blocks)
+    return ceil_div(tiles, ceil_div(tiles, max(2, most_rows // height)))
