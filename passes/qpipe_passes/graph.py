@@ -111,7 +111,7 @@ def replace(old: ir.Value, new: ir.Value) -> None:
 
 
 @contextmanager
-def before(op: ir.OpView, *, like: ir.OpView | None = None) -> Iterator[None]:
+def before(op: ir.OpView | ir.Operation, *, like: ir.OpView | None = None) -> Iterator[None]:
     """New ops go before `op`, and take its node name, or that of `like`."""
     with ir.InsertionPoint(op), (op if like is None else like).location:
         yield

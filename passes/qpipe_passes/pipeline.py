@@ -18,6 +18,9 @@ from qpipe_passes.layout.narrow_rows import NarrowRows
 from qpipe_passes.lower.cuda.float16 import FuseFloat16
 from qpipe_passes.lower.generation import AddGeneration
 from qpipe_passes.lower.lower import Lower
+from qpipe_passes.lower.native.fusion import FuseLoops
+from qpipe_passes.lower.native.host import TidyHost
+from qpipe_passes.lower.native.library import LinkKernels
 from qpipe_passes.lower.onnx.lower import LowerOnnx
 from qpipe_passes.lower.portable.narrow import NarrowIntegers
 from qpipe_passes.plan import stage as plan
@@ -41,6 +44,7 @@ PASSES = {
         *STAGES.values(),
         weights.ON_REQUEST,
         (FuseFloat16(), AddGeneration(), NarrowIntegers(), Lower(), LowerOnnx()),
+        (TidyHost(), FuseLoops(), LinkKernels()),
     )
     for step in stage
 }

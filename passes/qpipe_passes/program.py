@@ -37,6 +37,19 @@ def walk(block: ir.Block) -> Iterator[ir.OpView]:
                 yield from walk(inner)
 
 
+def named(root: ir.Operation, *names: str) -> list[ir.Operation]:
+    """The ops of these names inside `root`, at any depth. It is several times as fast as `walk`."""
+    found = []
+
+    def visit(op: ir.Operation) -> ir.WalkResult:
+        if op.name in names:
+            found.append(op)
+        return ir.WalkResult.ADVANCE
+
+    root.walk(visit)
+    return found
+
+
 class Stepper(Protocol):
     def advance(self, wanted: Sequence[ir.Value]) -> list[list[np.ndarray]]:
         """Runs the program as far as these values, and gives the arrays of each. No op runs twice."""

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pyqpipe.compiler import build
+from pyqpipe.compiler.building import build, lowered
 from pyqpipe.compiler.targets import Target, backend_of
 from pyqpipe.model.summary import multiplies
 from pyqpipe.session.compiled import ENTRY_POINT, Compiled
@@ -20,9 +20,7 @@ from pyqpipe.session.hardware import runtime_tool
 from qpipe_dialect.context import ir_context
 from qpipe_dialect.errors import Error
 from qpipe_dialect.tensors import dtype_of
-from qpipe_passes import pipeline
 from qpipe_passes.graph import node_name
-from qpipe_passes.lower.lower import Lower
 from qpipe_passes.program import Program
 
 _CALLS = 15
@@ -81,8 +79,8 @@ def dispatch_times(compiled: Compiled, inputs: Mapping[str, np.ndarray], threads
 
 
 def _our_launches(fused: Program, target: Target) -> Iterator[tuple[str, str]]:
-    lowered = pipeline.run(fused, ["layout", Lower(target.isa)])  # its ops live only as long as it does
-    for op in lowered.all_ops():
+    program = lowered(fused, target)  # its ops live only as long as it does
+    for op in program.all_ops():
         if op.operation.name == "flow.dispatch":
             yield op.attributes["entry_points"][0].value[-1], node_name(op)
 

@@ -78,6 +78,10 @@ class Backend(ABC):
         faster = "+".join(each.isa for each in reversed(target.faster))
         return Lower(target.isa, plain, "+".join(target.features), faster, target.subgroup)
 
+    def native_passes(self, target: Target) -> list[Pass]:
+        """What follows the lowering if pyqpipe writes all the target's code. With none, IREE generates the rest."""
+        return []
+
     def last_passes(self) -> list[Pass]:
         """What runs on the lowered program, just before IREE gets it."""
         return []

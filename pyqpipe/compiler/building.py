@@ -30,6 +30,7 @@ from qpipe_passes.graph import CHECKED, NAMES, is_constant, kind, node_name
 from qpipe_passes.lower.generation import AddGeneration, is_language_model
 from qpipe_passes.lower.iree_ops import PARAMETER_SCOPE
 from qpipe_passes.lower.lower import KERNEL_SETS
+from qpipe_passes.lower.native.library import LIBRARY, take_out_library
 from qpipe_passes.lower.portable.narrow import NarrowIntegers
 from qpipe_passes.onnx_ops import OnnxOp
 from qpipe_passes.program import ATTACHED, PARAMETERS, Program
@@ -43,6 +44,8 @@ _FLAGS = (
     "--iree-vm-bytecode-module-strip-source-map=true",
     "--iree-parameter-import-maximum-size=9223372036854775807",
 )
+_SUBSTITUTE = f"--iree-hal-substitute-executable-configuration={LIBRARY}"
+_UNLINKED = "--iree-hal-link-executables=false"  # a kernel that IREE adds, to fill memory, has another target's name
 # IREE removes the casts between torch's types and its own only from the functions whose way of being called it makes.
 _FINISH_STEPS = "--iree-preprocessing-pass-pipeline=builtin.module(util.func(torch-finalizing-backend-type-conversion))"
 
@@ -91,6 +94,7 @@ def build(fused: Program, target: Target, *, plain: bool = False, steps: Sequenc
     """Compiles a program as it stands after the fuse stage. `steps` precede the pass `lower`, which takes `plain`."""
     folder = TemporaryFolder()
     source, weights, output = (Path(folder.name) / name for name in ("model.mlir", "model.safetensors", "model.vmfb"))
+    library, native = source.with_stem(LIBRARY), backend_of(target).native_passes(target)
     flags = (
         *_FLAGS,
         *target.flags,
@@ -102,21 +106,27 @@ def build(fused: Program, target: Target, *, plain: bool = False, steps: Sequenc
         if last := backend_of(target).last_passes():
             program = pipeline.run(program, last)
         with ir_context():
+            # Of a library, IREE sees only the entry points until it needs the code. Its passes would all walk that.
+            if code := take_out_library(program):
+                library.write_text(code, "utf-8")
             # IREE has another version of MLIR, and the generic form is the one that does not change.
             source.write_text(program.module.get_asm(enable_debug_info=True, print_generic_op_form=True), "utf-8")
             # IREE takes a third of a second to set up its lowering of ONNX.
             dialect = "onnx" if any(isinstance(op, OnnxOp) for op in program.all_ops()) else "torch"
-        iree_compile(source, attempt := output.with_stem("attempt"), (f"--iree-input-type={dialect}", *flags))
+        own = (f"{_SUBSTITUTE}={library}", _UNLINKED) if code else ()
+        iree_compile(source, attempt := output.with_stem("attempt"), (f"--iree-input-type={dialect}", *flags, *own))
         mend_branches(attempt)
         attempt.replace(output)
 
     try:
         with ir_context():
-            program = _lowered(fused, target, plain, steps)
+            program = lowered(fused, target, plain=plain, steps=steps)
             attached = {name: program.store[key] for name, key in read(program.module, ATTACHED, {}).items()}
         program.store.save(weights, "")
         program.store = WeightStore()  # frees the packed weights before IREE reads them
-        notices = program.notices + compile_or_recover(program, run_iree)
+        if native:  # No op is left for IREE to fail on.
+            run_iree(program)
+        notices = program.notices + ([] if native else compile_or_recover(program, run_iree))
         weights.unlink()
         _attach(output, attached)
     except BaseException as error:
@@ -146,7 +156,14 @@ def _mark_checked_indices(program: Program) -> None:
                 write(op, CHECKED, True)
 
 
-def _lowered(fused: Program, target: Target, plain: bool, steps: Sequence[Pass]) -> Program:
+def _check_lowered(program: Program) -> None:
+    for op in program.all_ops():
+        if isinstance(op, Op):  # it would crash IREE
+            raise Error(f"{node_name(op)} is a {kind(op)}, which has no lowering here. Leave it out in the recipe.")
+        write(op, NAMES, None)
+
+
+def lowered(fused: Program, target: Target, *, plain: bool = False, steps: Sequence[Pass] = ()) -> Program:
     backend, signature = backend_of(target), header.signature_of(fused)
     program = pipeline.run(fused, [respell, "layout", *backend.passes(target), *steps])
     if not target.wide and _is_wide(program):
@@ -154,11 +171,9 @@ def _lowered(fused: Program, target: Target, plain: bool, steps: Sequence[Pass])
         program.notices.append(f"{target.name} computes 64-bit integers in 32 bits. vulkan:generic64 has all 64")
     backend.give_notices(program, target)
     _mark_checked_indices(program)
-    program = pipeline.run(program, backend.lowering(target, plain=plain))
-    for op in program.all_ops():
-        if isinstance(op, Op):  # it would crash IREE
-            raise Error(f"{node_name(op)} is a {kind(op)}, which has no lowering here. Leave it out in the recipe.")
-        write(op, NAMES, None)
+    program = pipeline.run(
+        program, [backend.lowering(target, plain=plain), _check_lowered, *backend.native_passes(target)]
+    )
     about = {
         "qpipe.format": str(FORMAT),
         "qpipe.signature": signature.to_json(),

@@ -8,7 +8,13 @@ from pyqpipe.session import hardware
 from pyqpipe.session.compiled import Compiled
 from pyqpipe.session.drivers import CPU
 from qpipe_dialect.errors import Error, suggest
+from qpipe_passes.base import Pass
+from qpipe_passes.lower.cpu.isa import ISAS
 from qpipe_passes.lower.lower import PORTABLE
+from qpipe_passes.lower.native.fusion import FuseLoops
+from qpipe_passes.lower.native.host import TidyHost
+from qpipe_passes.lower.native.library import LinkKernels
+from qpipe_passes.lower.onnx.lower import LowerOnnx
 from qpipe_passes.program import Program
 
 
@@ -76,6 +82,12 @@ class Cpu(Backend):
         if variant == PORTABLE:
             return replace(self.at_hand(), name=f"cpu:{PORTABLE}", isa=PORTABLE)
         return _combined([part.removeprefix("cpu:") for part in variant.split("+")]) if "+" in variant else None
+
+    def native_passes(self, target: Target) -> list[Pass]:
+        if target.isa not in ISAS:
+            return []
+        machine = "arm_64" if target.machine == "aarch64" else target.machine
+        return [LowerOnnx(native=True), TidyHost(), FuseLoops(target.isa), LinkKernels(f"embedded-elf-{machine}")]
 
     def give_notices(self, program: Program, target: Target) -> None:
         if target.isa == PORTABLE:

@@ -12,6 +12,7 @@ from qpipe_dialect.errors import Error
 
 _LOG_BYTES = 1 << 22  # its errors come with megabytes of IR
 _KILLED = -9
+_SECONDS, _BYTES_A_SECOND = 600, 2000  # the time limit, which is some hundred times what IR of a size takes
 _WORKAROUND = "Try the target cpu:portable, or another recipe for that node, and report the model to pyqpipe."
 
 
@@ -49,12 +50,17 @@ def _explain(log: str, status: int) -> Error:
 
 def iree_compile(source: Path, output: Path, flags: Sequence[str]) -> None:
     log_path = source.with_suffix(".log")
+    limit = _SECONDS + sum(each.stat().st_size for each in source.parent.glob("*.mlir")) // _BYTES_A_SECOND
     try:
         with log_path.open("wb") as log:
             command = [find_tool("iree-compile"), str(source), "-o", str(output), "--mlir-print-op-on-diagnostic=false"]
-            status = subprocess.run([*command, *flags], stdin=subprocess.DEVNULL, stdout=log, stderr=log).returncode
+            done = subprocess.run([*command, *flags], stdin=subprocess.DEVNULL, stdout=log, stderr=log, timeout=limit)
+    except subprocess.TimeoutExpired:
+        raise Error(
+            f"iree-compile did not finish in {limit // 60} minutes. Fix the model's free sizes with --shape."
+        ) from None
     except (OSError, ValueError) as error:
         raise Error(f"Cannot run iree-compile: {error}. Reinstall the package iree-base-compiler.") from None
-    if status or not output.exists():
+    if done.returncode or not output.exists():
         with log_path.open(errors="replace") as text:
-            raise _explain(text.read(_LOG_BYTES), status)
+            raise _explain(text.read(_LOG_BYTES), done.returncode)

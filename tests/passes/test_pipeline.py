@@ -41,7 +41,8 @@ def test_a_bad_pipeline_is_explained(text, message):
 
 
 @pytest.mark.parametrize(
-    "name", sorted(pipeline.PASSES.keys() - {"lower", "lower-onnx", "narrow-integers", "compute-float16"})
+    "name",
+    sorted(pipeline.PASSES.keys() - {"lower", "lower-onnx", "narrow-integers", "compute-float16", "link-kernels"}),
 )
 def test_each_pass_runs_alone_and_leaves_its_argument(model, name):
     before = str(model)

@@ -27,6 +27,12 @@ def mlir_type(dtype: DTypeLike, lanes: int | None = None) -> ir.Type:
     return element if lanes is None else ir.VectorType.get([lanes], element)
 
 
+def dtype_in(kind: ir.Type) -> np.dtype[Any]:
+    """Of a scalar type. An integer counts as signed."""
+    name = str(kind)
+    return INDEX if name == "index" else np.dtype(bool if name == "i1" else f"{name[0]}{int(name[1:]) // 8}")
+
+
 @dataclass(frozen=True, eq=False)
 class Expr:
     """A scalar, or a vector of `lanes`. The dtype keeps the signedness that MLIR's integers lack."""
@@ -220,6 +226,11 @@ def from_lanes(scalars: Sequence[Expr]) -> Expr:
 
 def index(value: Index) -> Expr:
     return value if isinstance(value, Expr) else constant(value, INDEX)
+
+
+def number_in(value: ir.Value) -> int | None:
+    """The number, if the value is an integer constant."""
+    return int(value.owner.value.value) if isinstance(value.owner, arith.ConstantOp) else None
 
 
 def matched(*operands: Operand) -> list[Expr]:

@@ -132,6 +132,10 @@ def define_executable(
         create("stream.executable.end")
 
 
+def function_of(executable: ir.Operation) -> ir.Operation:
+    return executable.regions[0].blocks[0].operations[1].regions[0].blocks[0].operations[0].operation
+
+
 def bytes_of(binding: ir.Value, size: Expr) -> ir.Value:
     kind = ir.MemRefType.get([ir.ShapedType.get_dynamic_size()], mlir_type(np.int8))
     return create("stream.binding.subspan", [binding, index(0).value, size.value], [kind]).result

@@ -3,30 +3,24 @@
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from torch_mlir import ir
 from torch_mlir.dialects import arith, linalg, tensor
 
 from qpipe_passes.base import Pass
 from qpipe_passes.graph import before, node_name
 from qpipe_passes.lower.control import for_
-from qpipe_passes.lower.expr import INDEX, Expr, Index, index, maximum, product, unravel
+from qpipe_passes.lower.expr import INDEX, Expr, Index, dtype_in, index, maximum, product, unravel
 from qpipe_passes.lower.onnx.node import Graph
 from qpipe_passes.lower.onnx.serial import Array, in_rows
 from qpipe_passes.lower.tensor import Tensor, generate
 from qpipe_passes.program import Program, walk
 
 
-def _dtype(kind: ir.Type) -> np.dtype[Any]:
-    name = str(kind)
-    return INDEX if name == "index" else np.dtype(bool if name == "i1" else f"{name[0]}{int(name[1:]) // 8}")
-
-
 def _tensor(value: ir.Value) -> Tensor:
     kind = value.type
     if not isinstance(kind, ir.RankedTensorType):
-        return generate([], _dtype(kind), lambda _: Expr(value, _dtype(kind)))
-    return Tensor.wrap(value, [None if size < 0 else size for size in kind.shape], _dtype(kind.element_type))
+        return generate([], dtype_in(kind), lambda _: Expr(value, dtype_in(kind)))
+    return Tensor.wrap(value, [None if size < 0 else size for size in kind.shape], dtype_in(kind.element_type))
 
 
 def _load(array: Array, position: list[Index], kind: ir.Type) -> ir.Value:

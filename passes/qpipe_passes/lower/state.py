@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from torch_mlir import ir
 
+from qpipe_dialect.attributes import read
 from qpipe_dialect.store import digest
 from qpipe_passes.lower import iree_ops
 from qpipe_passes.lower.expr import INDEX, Expr, maximum, mlir_type
@@ -20,7 +21,8 @@ class Lowering:
         self.parameters: dict[str, str] = {}  # the store's key for each content
         self.kernels: dict[tuple[Any, Hashable], str] = {}  # the name for each kernel and its tensors' types
         self.packings: dict[Hashable, Any] = {}  # of the weights that copies of a contraction share
-        self._has_threads = False
+        top = program.module.regions[0].blocks[0]
+        self._has_threads = any(op.operation.name == "util.global" and read(op, "sym_name") == "threads" for op in top)
 
     @contextmanager
     def at_top(self) -> Iterator[None]:

@@ -95,6 +95,6 @@ def mark_kernels(lowering: Lowering, faster: Sequence[Isa]) -> None:
     isas = {name: kernel.isa for (kernel, _), name in lowering.kernels.items() if kernel.isa in faster}
     for op in lowering.program.module.regions[0].blocks[0]:
         if op.operation.name == "stream.executable" and (isa := isas.get(op.attributes["sym_name"].value)):
-            (function,) = op.regions[0].blocks[0].operations[1].regions[0].blocks[0]
+            function = iree_ops.function_of(op.operation)
             features = ",".join(f"+{feature}" for feature in isa.features)
             write(function, "passthrough", [["target-cpu", isa.processor], ["target-features", features]])

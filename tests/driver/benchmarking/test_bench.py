@@ -54,7 +54,7 @@ def test_float_is_measured_beside_compressed(report):
 def test_the_profile_names_nodes_and_their_sums(report):
     sums = {each["node"]: each["sums"] for each in report["nodes"] if each["kernel"] == "contraction"}
     assert sums == {'fírst "one"': "integer", "second": "integer", "third": "float"}
-    assert 'täil "two"' in [each["node"] for each in report["nodes"] if each["kernel"].startswith("IREE's")]
+    assert 'täil "two"' in [each["node"] for each in report["nodes"] if each["kernel"] == "loops"]
     assert sum(each["multiplies"] for each in report["nodes"]) == 4 * 64 * (64 + 64 + 8)
 
 

@@ -39,7 +39,7 @@ def test_the_nodes_that_iree_names_get_plain_loops(monkeypatch):
         real(source, *rest)
 
     monkeypatch.setattr(building, "iree_compile", failing)
-    compiled = pyqpipe.compile(MODEL)
+    compiled = pyqpipe.compile(MODEL, "cpu:portable")
     assert re.findall(r"(\w+): runs in pyqpipe's own plain loops.*too large", "\n".join(compiled.notices)) == nodes
     assert_right(compiled)
 
@@ -78,9 +78,10 @@ def test_an_op_that_loading_would_rewrite_is_rewritten_in_a_saved_file(tmp_path)
 def test_a_gather_from_a_column_needs_no_second_compile():
     text = """<ir_version: 10, opset_import: ["": 20]> g (float[1, n, 2] x, float[1, m, 1] z) => (float[1, ?, 1] y) {
         a, b = Split<axis = 2, num_outputs = 2>(x)  y = Add(b, z) }"""
-    compiled = pyqpipe.compile(onnx.parser.parse_model(text))
+    compiled = pyqpipe.compile(onnx.parser.parse_model(text), "cpu:portable")
     inputs = {"x": np.float32([[[1, 2], [3, 4]]]), "z": np.float32([[[10]]])}
-    assert not compiled.notices and pyqpipe.Session(compiled).run(inputs)["y"].tolist() == [[[12], [14]]]
+    assert len(compiled.notices) == 1  # that the target is portable
+    assert pyqpipe.Session(compiled).run(inputs)["y"].tolist() == [[[12], [14]]]
 
 
 def test_a_loop_with_no_count_needs_no_second_compile():
@@ -90,3 +91,10 @@ def test_a_loop_with_no_count_needs_no_second_compile():
             next = Add(s, s)  going = Less(i, last) }> }"""
     compiled = pyqpipe.compile(onnx.parser.parse_model(text))
     assert not compiled.notices and pyqpipe.Session(compiled).run({"x": np.float32([1, 2, 3])})["y"][2] == 24
+
+
+def test_a_compile_that_does_not_end_is_stopped(monkeypatch):
+    monkeypatch.setattr("pyqpipe.compiler.iree_compile._SECONDS", 0)
+    monkeypatch.setattr("pyqpipe.compiler.iree_compile._BYTES_A_SECOND", 10**9)
+    with pytest.raises(pyqpipe.Error, match=r"did not finish in 0 minutes.*--shape"):
+        pyqpipe.compile(MODEL)

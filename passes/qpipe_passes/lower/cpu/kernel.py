@@ -38,6 +38,13 @@ def _workgroups(lowering: Lowering, work: Index, scratch: Index) -> Index:
     return select(threads > 1, threads * minimum(maximum(work // _WORTH_A_TURN // threads, 1), _MOST_TURNS), 1)
 
 
+def light_workgroups(lowering: Lowering, steps: Index, work: int) -> Index:
+    """For a pass over a tensor, with `work` multiplies' worth in each step. With free sizes, most such are tiny."""
+    if isinstance(steps, int):
+        return _workgroups(lowering, steps * work, 0)
+    return select(steps < _WORTH_THREADS // work, 1, lowering.threads())
+
+
 @dataclass(frozen=True)
 class Kernel:
     """The fields and the tensors' types decide the code, so equal kernels are compiled once."""

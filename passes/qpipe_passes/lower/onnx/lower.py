@@ -12,6 +12,7 @@ from qpipe_passes.graph import before, node_name, users
 from qpipe_passes.lower.onnx.forms import is_left_to_iree, why_refused
 from qpipe_passes.lower.onnx.known import Known
 from qpipe_passes.lower.onnx.node import LOWERINGS, Graph, Node
+from qpipe_passes.lower.state import Lowering
 from qpipe_passes.lower.tensor import Tensor
 from qpipe_passes.onnx_ops import OnnxOp, view
 from qpipe_passes.program import Program
@@ -33,12 +34,13 @@ class LowerOnnx(Pass):
     name = "lower-onnx"
 
     everything: bool = False  # leave no form to IREE
+    native: bool = False  # the same, for `fuse-loops` and `link-kernels`
 
     def _is_ours(self, graph: Graph, op: OnnxOp) -> bool:
         if isinstance(op, onnx_ops.Constant):
             return False
         on_host = any(isinstance(graph.tensors.get(value), Known) for value in op.operands)
-        return self.everything or on_host or not is_left_to_iree(op)
+        return self.everything or self.native or on_host or not is_left_to_iree(op)
 
     def _lower_block(self, graph: Graph, block: ir.Block) -> None:
         for op in map(view, list(block)):
@@ -49,7 +51,7 @@ class LowerOnnx(Pass):
                 _lower(graph, op)
 
     def __call__(self, program: Program) -> None:
-        graph = Graph(program, self._lower_block)
+        graph = Graph(program, self._lower_block, native=Lowering(program) if self.native else None)
         for function in program.functions:
             self._lower_block(graph, function.regions[0].blocks[0])
         program.sweep()

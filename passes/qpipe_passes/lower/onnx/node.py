@@ -15,7 +15,7 @@ from qpipe_dialect.errors import Error
 from qpipe_dialect.tensors import dtype_of, is_tensor, shape_of
 from qpipe_passes import onnx_ops
 from qpipe_passes.graph import node_name, producer
-from qpipe_passes.lower import iree_ops
+from qpipe_passes.lower import iree_ops, state
 from qpipe_passes.lower.expr import INDEX, Expr, Index, constant, maximum, product
 from qpipe_passes.lower.onnx.known import HOST_TYPES, MOST_ELEMENTS, Constant, Known, constant_tensor, on_host
 from qpipe_passes.lower.onnx.sizes import Truth, either, equal, every
@@ -64,6 +64,7 @@ class Graph:
     program: Program
     lower_block: Callable[["Graph", ir.Block], None]
     prefix: str = "onnx"  # of the symbols that it defines
+    native: state.Lowering | None = None  # if the passes of `lower/native` follow
     tensors: dict[ir.Value, Tensor] = field(default_factory=dict)
     symbols: int = 0
 

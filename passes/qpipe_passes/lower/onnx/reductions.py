@@ -88,7 +88,8 @@ def _sum(node: Node, x: Tensor, axes: Collection[int]) -> Tensor:
     for axis in sorted(axes, reverse=True):
         size = x.shape[axis]
         may_be_long = x.dtype == np.float32 and (isinstance(size, Expr) or size > 4 * _BLOCK)
-        x = _sum_in_blocks(node, x, axis) if may_be_long else reduced(x, [axis], 0, operator.add)
+        is_chain = may_be_long and not node.graph.native  # pyqpipe's own loops make blocks of any long sum
+        x = _sum_in_blocks(node, x, axis) if is_chain else reduced(x, [axis], 0, operator.add)
     return x
 
 

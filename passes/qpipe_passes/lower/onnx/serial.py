@@ -10,28 +10,45 @@ from torch_mlir.dialects import memref
 
 from qpipe_passes.lower import iree_ops
 from qpipe_passes.lower.control import for_
+from qpipe_passes.lower.cpu.kernel import light_workgroups, share
+from qpipe_passes.lower.cpu.memory import Buffer
 from qpipe_passes.lower.expr import Expr, Index, ceil_div, index, maximum, minimum, mlir_type, product, ravel
 from qpipe_passes.lower.onnx.general import converted
 from qpipe_passes.lower.onnx.node import Graph
 from qpipe_passes.lower.tensor import Tensor, dynamic_sizes, empty, filled
 
 _WORKGROUPS = 65535  # all that Vulkan allows, since lavapipe silently ends a thread's loops after so many turns in all
+_SCALAR_WORK = 64  # multiplies that a kernel of vectors does in the time of one step
 _COPIED = 1024  # elements in a row
+
+
+@dataclass(frozen=True, eq=False)
+class _Elements:
+    """Memory on any target."""
+
+    value: ir.Value
+    dtype: np.dtype[Any]
+
+    def __getitem__(self, offset: Index) -> Expr:
+        return Expr(memref.load(self.value, [index(offset).value]), self.dtype)
+
+    def __setitem__(self, offset: Index, element: Expr) -> None:
+        memref.store(element.value, self.value, [index(offset).value])
 
 
 @dataclass(frozen=True, eq=False)
 class Array:
     """A tensor inside a kernel."""
 
-    value: ir.Value
+    memory: _Elements | Buffer
     shape: tuple[Index, ...]
     dtype: np.dtype[Any]
 
     def __getitem__(self, position: Sequence[Index]) -> Expr:
-        return Expr(memref.load(self.value, [index(ravel(position, self.shape)).value]), self.dtype)
+        return self.memory[ravel(position, self.shape)]
 
     def __setitem__(self, position: Sequence[Index], element: Expr) -> None:
-        memref.store(element.astype(self.dtype).value, self.value, [index(ravel(position, self.shape)).value])
+        self.memory[ravel(position, self.shape)] = element.astype(self.dtype)
 
 
 def _stored(tensor: Tensor) -> Tensor:
@@ -39,6 +56,18 @@ def _stored(tensor: Tensor) -> Tensor:
     if tensor.is_empty:
         tensor = filled([1], tensor.dtype)
     return converted(tensor, np.uint8) if tensor.dtype == bool else tensor
+
+
+def _memory(graph: Graph, binding: ir.Value, length: Index, dtype: np.dtype[Any]) -> _Elements | Buffer:
+    if graph.native:
+        return Buffer.of(iree_ops.bytes_of(binding, index(length * dtype.itemsize)), dtype)
+    return _Elements(iree_ops.elements_of(binding, index(maximum(length, 1)), mlir_type(dtype)), dtype)
+
+
+def _workgroups(graph: Graph, rows: Index, first: Tensor) -> Index:
+    if not graph.native:
+        return maximum(minimum(rows, _WORKGROUPS), 1)
+    return 1 if rows == 1 else light_workgroups(graph.native, product(first.shape), _SCALAR_WORK)
 
 
 def in_rows(
@@ -64,9 +93,11 @@ def in_rows(
         arrays = []
         for binding, tensor, kept in zip(bindings, tensors, stored, strict=True):
             shape = tuple(inner.get(size, size) for size in tensor.shape)
-            elements = iree_ops.elements_of(binding, index(maximum(product(shape), 1)), mlir_type(kept.dtype))
-            arrays.append(Array(elements, shape, kept.dtype))
-        with for_(iree_ops.workgroup("id"), inner.get(rows, rows), iree_ops.workgroup("count")) as row:
+            arrays.append(Array(_memory(graph, binding, product(shape), kept.dtype), shape, kept.dtype))
+        count = inner.get(rows, rows)
+        with for_(
+            *share(count) if graph.native else (iree_ops.workgroup("id"), count, iree_ops.workgroup("count"))
+        ) as row:
             body(row, *arrays, *(inner.get(number, number) for number in numbers))
 
     with graph.at_top():
@@ -74,7 +105,7 @@ def in_rows(
     written = stored[len(inputs) :]
     results = iree_ops.dispatch(
         name,
-        index(maximum(minimum(rows, _WORKGROUPS), 1)),
+        index(_workgroups(graph, rows, tensors[0])),
         [*(each.value for each in passed), *(each.value for each in stored)],
         [size for each in stored for size in dynamic_sizes(each.shape)],
         [each.value.type for each in written],

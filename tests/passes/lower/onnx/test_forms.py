@@ -54,7 +54,7 @@ def test_the_cases_cover_the_table():
     assert all(left) and set.union(*left) == IREE_FORMS.keys()
 
 
-@pytest.mark.parametrize("target", ["cpu", "vulkan"])
+@pytest.mark.parametrize("target", ["cpu:portable", "vulkan"])
 def test_iree_is_right_on_them(target):
     need(target)
     assert {name: each for name, each in judge(CASES, target, size=len(CASES)).items() if each.kind != RIGHT} == {}
