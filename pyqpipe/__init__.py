@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from pyqpipe.samples.sentences import Sentences
     from pyqpipe.samples.text import Text
     from pyqpipe.session import Session
+    from pyqpipe.session.answering.classifier import Classifier
+    from pyqpipe.session.answering.encoder import Encoder
     from pyqpipe.session.compiled import Compiled
     from pyqpipe.session.device_arrays import DeviceArray
     from pyqpipe.session.generation.generator import Generator
@@ -32,8 +34,10 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Calibration",
+    "Classifier",
     "Compiled",
     "DeviceArray",
+    "Encoder",
     "Error",
     "Generator",
     "Images",
@@ -63,6 +67,8 @@ __all__ = [
 # Imported on first use, so that a server that only runs a Session needs neither MLIR nor ONNX.
 _HOMES = {
     "Calibration": "calibration",
+    "Classifier": "session.answering.classifier",
+    "Encoder": "session.answering.encoder",
     "Compiled": "session.compiled",
     "Images": "samples.images",
     "DeviceArray": "session.device_arrays",

@@ -8,15 +8,16 @@ from typing import Annotated
 
 import typer
 
-from pyqpipe.commands import accuracy, build, describe, language, measure, speed, use
+from pyqpipe.commands import accuracy, build, describe, language, measure, one_step, speed, use
 from pyqpipe.commands.interrupts import interruptible
 from pyqpipe.commands.sample_options import with_sample_options
 from qpipe_dialect.errors import Error
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
-    *build.COMMANDS,
+    *one_step.COMMANDS,
     *language.COMMANDS,
+    *build.COMMANDS,
     *describe.COMMANDS,
     *use.COMMANDS,
     *accuracy.COMMANDS,

@@ -17,6 +17,7 @@ from qpipe_passes.onnx_ops import view
 from qpipe_passes.onnx_views import PREFIX
 
 NAMES = "qpipe.names"  # the model's own name for each result; rewrites hand it on
+FORMER = "qpipe.former"  # what PyTorch's exporter called a node and its weight, which older recipes may say
 SKIP = "qpipe.skip"  # why a weight or a node was left as it is
 BROADCASTS = "broadcasts"  # on an ONNX op with free sizes that may be 1 where another operand's are not
 CHECKED = "checked"  # on a Gather whose indices are an input's, which the session checks

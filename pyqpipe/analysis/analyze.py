@@ -13,7 +13,6 @@ from pyqpipe.loading import Source, load
 from pyqpipe.model import Model, header
 from pyqpipe.recipe import Recipe
 from pyqpipe.samples import Batch, Samples, read_samples
-from pyqpipe.samples.text import for_model
 from pyqpipe.simulation.errors import affordable, first_batches, layer_errors
 from pyqpipe.simulation.metrics import Closeness, Comparison
 from pyqpipe.simulation.opened import Simulation
@@ -97,7 +96,7 @@ def analyze(
     if data is None and (calibration is None or is_statistics(calibration)):
         raise Error("Measuring errors needs sample inputs, and statistics hold none. Give some with --data.")
     model = load(model)
-    measured = read_samples(for_model(calibration if data is None else data, model), model.signature.inputs)
+    measured = read_samples(calibration if data is None else data, model)
     if data is None:
         measured.keep()
         calibration = measured

@@ -19,7 +19,7 @@ class Parts(NamedTuple):
     held_out: list[Batch]
 
 
-def _singles(batch: Batch, specs: Sequence[TensorSpec]) -> list[Batch]:
+def singles(batch: Batch, specs: Sequence[TensorSpec]) -> list[Batch]:
     if not has_batch_axis(specs):
         return [batch]
     rows = (slice(row, row + 1) for row in range(batch.count))
@@ -35,11 +35,9 @@ def _singles(batch: Batch, specs: Sequence[TensorSpec]) -> list[Batch]:
 
 def divide(specs: Sequence[TensorSpec], samples: Samples, held_out: Samples | None) -> Parts:
     """A half and two quarters, or with `held_out` samples, two halves. They take turns, in case they are sorted."""
-    singles = [each for batch in samples for each in _singles(batch, specs)]
-    if len(singles) < _LEAST:
-        raise Error(
-            f"A search sets samples aside, and {len(singles)} are too few. Give {_LEAST} at least; 100 are good."
-        )
+    apart = [each for batch in samples for each in singles(batch, specs)]
+    if len(apart) < _LEAST:
+        raise Error(f"A search sets samples aside, and {len(apart)} are too few. Give {_LEAST} at least; 100 are good.")
 
     def batched(chosen: list[Batch]) -> list[Batch]:
         known = [each.labels for each in chosen if each.labels is not None]
@@ -47,7 +45,7 @@ def divide(specs: Sequence[TensorSpec], samples: Samples, held_out: Samples | No
             read_samples([each.inputs for each in chosen], specs, labels=np.concatenate(known) if known else None)
         )
 
-    calibration = read_samples([each.inputs for each in singles[::2]], specs)
+    calibration = read_samples([each.inputs for each in apart[::2]], specs)
     if held_out is None:
-        return Parts(calibration, batched(singles[1::4]), batched(singles[3::4]))
-    return Parts(calibration, batched(singles[1::2]), list(held_out))
+        return Parts(calibration, batched(apart[1::4]), batched(apart[3::4]))
+    return Parts(calibration, batched(apart[1::2]), list(held_out))

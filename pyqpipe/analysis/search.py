@@ -21,7 +21,6 @@ from pyqpipe.model import Model, header
 from pyqpipe.model.model import check_suffix
 from pyqpipe.recipe import Recipe
 from pyqpipe.samples import Samples, read_samples
-from pyqpipe.samples.text import for_model
 from pyqpipe.simulation.opened import Simulation
 from pyqpipe.simulation.sites import find_sites
 from pyqpipe.support.files import StrPath
@@ -218,8 +217,7 @@ def search(
     goal = Goal(target_snr, None if target_size is None else parse_size(target_size, whole), metric, max_loss)
     if calibration is None or is_statistics(calibration):
         raise Error("A search tries the model on sample inputs. Give about 100 with --calibration, and no statistics.")
-    inputs, calibration, data = model.signature.inputs, for_model(calibration, model), for_model(data, model)
-    (samples := read_samples(calibration, inputs, labels=labels)).keep()
-    parts = divide(inputs, samples, None if data is None else read_samples(data, inputs))
+    (samples := read_samples(calibration, model, labels=labels)).keep()
+    parts = divide(model.signature.inputs, samples, None if data is None else read_samples(data, model))
     suffix = check_suffix(Path(f"model{suffix}"))
     return _Search(model, recipe, goal, parts, suffix).run(samples, is_held_out=data is not None)

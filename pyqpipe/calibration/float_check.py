@@ -48,7 +48,8 @@ _made: weakref.WeakKeyDictionary[Model, dict[bytes, FloatCheck]] = weakref.WeakK
 
 def wanted_outputs(model: Model) -> list[str]:
     """What a probe must return to serve the check."""
-    return [spec.name for spec in model.signature.outputs] if model.check_float and model.source else []
+    names = list(model.pooled_from) or [spec.name for spec in model.signature.outputs]
+    return names if model.check_float and model.source else []
 
 
 def _has_changed(model: Model) -> bool:

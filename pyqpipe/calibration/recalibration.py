@@ -110,7 +110,7 @@ def recalibrate(model: Source, samples: object, *, refresh: bool = False) -> Mod
     computes the same as before, unless `refresh` sets each static scale from the extremes of what it quantizes.
     """
     model = load(model)
-    batches = read_samples(samples, model.signature.inputs)
+    batches = read_samples(samples, model)
     with ir_context():
         program = model.program.copy()
         if not (chains := _quantized_chains(program)):

@@ -19,7 +19,6 @@ from pyqpipe.loading import Source, load
 from pyqpipe.model import Model, header
 from pyqpipe.samples import Samples, read_samples
 from pyqpipe.samples.progress import track
-from pyqpipe.samples.text import for_model
 from pyqpipe.support.files import StrPath, writing
 from pyqpipe.support.progress import waiting
 from qpipe_dialect.attributes import read
@@ -132,7 +131,7 @@ def open_calibration(model: Model, source: object) -> Samples | Calibration | No
     if isinstance(source, Calibration | str | os.PathLike) and is_statistics(source):
         with ir_context():
             return _statistics_of(read(model.program.module, header.SOURCE), source)
-    return read_samples(for_model(source, model), model.signature.inputs)
+    return read_samples(source, model)
 
 
 def calibrate(model: Source, samples: object, *, executor: Executor | None = None) -> Calibration:
@@ -142,7 +141,7 @@ def calibrate(model: Source, samples: object, *, executor: Executor | None = Non
     """
     check_executor(executor)
     model = load(model)
-    return gather_statistics(model, read_samples(for_model(samples, model), model.signature.inputs), executor)
+    return gather_statistics(model, read_samples(samples, model), executor)
 
 
 def gather_statistics(

@@ -31,6 +31,7 @@ from qpipe_dialect.errors import Error
 if TYPE_CHECKING:
     from pyqpipe.analysis.search import Choice
     from pyqpipe.model import Model
+    from pyqpipe.model.summary import Summary
 
 
 def _check_model_output(path: Path, protect: list[Path]) -> None:
@@ -46,6 +47,12 @@ def check_compiled_output(path: Path, protect: list[Path]) -> None:
         raise Error(f"Cannot write {path}: a compiled model's name ends in .vmfb. For .mlir or .onnx, use compress.")
 
 
+def written_summary(model: "Model", files: Iterable[Path], notices: Iterable[str]) -> "Summary":
+    """The size after is that of what was written."""
+    summary, size = model.summary(), sum(path.stat().st_size for path in files)
+    return replace(summary, bytes_after=size, notices=tuple(dict.fromkeys((*summary.notices, *notices))))
+
+
 def describe_written(
     model: "Model",
     output: Path,
@@ -53,12 +60,10 @@ def describe_written(
     extras: Sequence[Path] = (),
     choice: "Choice | None" = None,
 ) -> tuple[dict[str, Any], str]:
-    """As JSON and as text. The size after is that of what was written."""
+    """As JSON and as text."""
     beside = {".mlir": output.with_suffix(".safetensors"), ".onnx": output.with_name(f"{output.name}.data")}
     files = [path for path in (output, beside.get(output.suffix.lower())) if path and path.exists()]
-    summary = model.summary()
-    size, notices = sum(path.stat().st_size for path in files), tuple(dict.fromkeys((*summary.notices, *notices)))
-    summary = replace(summary, bytes_after=size, notices=notices)
+    summary = written_summary(model, files, notices)
     names = [str(path) for path in (*files, *extras)]
     fields = {"files": names, **summary.to_dict(), **({"search": choice.to_dict()} if choice else {})}
     return fields, "\n".join(map(str, filter(None, (f"Wrote {' and '.join(names)}", summary, choice))))
@@ -95,7 +100,6 @@ def compress(
     from pyqpipe.analysis.analyze import describe
     from pyqpipe.calibration.statistics import is_statistics
     from pyqpipe.samples import read_samples
-    from pyqpipe.samples.text import for_model
 
     is_search, protect = target_snr is not None or target_size is not None, inputs_of(model, recipe, calibration, data)
     _check_model_output(output, protect)
@@ -137,9 +141,7 @@ def compress(
     analysis = None
     if report:
         source = data or (None if is_statistics(calibration) else calibration)
-        analysis = describe(
-            loaded, small, read_samples(for_model(source, small), small.signature.inputs) if source else None
-        )
+        analysis = describe(loaded, small, read_samples(source, small) if source else None)
     notices = small.save(output, exact=exact, signed_weights=signed_weights)
     if save_recipe:
         chosen.save(save_recipe)

@@ -26,7 +26,7 @@ def calibrate(
     model: ModelPath,
     calibration: Annotated[
         list[Path],
-        typer.Option(metavar="DATA|STATS", help="Samples (.npz, .npy or a folder), or statistics. Repeat it to merge."),
+        typer.Option(metavar="DATA|STATS", help="Texts, images, arrays or statistics. Repeat it to merge."),
     ],
     output: Annotated[Path, output_option("STATS")],
     shape: Shapes = None,
@@ -49,7 +49,7 @@ def calibrate(
 
 def recalibrate(
     model: ModelPath,
-    calibration: Annotated[Path, typer.Option(metavar="DATA", help="Samples: an .npz, an .npy or a folder of them.")],
+    calibration: Annotated[Path, typer.Option(metavar="DATA", help="Texts, images or arrays.")],
     output: Annotated[Path, output_option("OUT.mlir|OUT.onnx")],
     refresh: Annotated[bool, typer.Option("--refresh", help="Also sets the scales from the new ranges.")] = False,
     ranges: Annotated[Path | None, typer.Option(metavar="FILE.json", help="Also writes the ranges as JSON.")] = None,

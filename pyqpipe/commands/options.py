@@ -19,7 +19,7 @@ Shapes = Annotated[
 ]
 CalibrationPath = Annotated[
     Path | None,
-    typer.Option("--calibration", metavar="DATA|STATS", help="Samples (.npz, .npy or a folder), or saved statistics."),
+    typer.Option("--calibration", metavar="DATA|STATS", help="Texts, images, arrays, or saved statistics."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Prints the report as JSON.")]
 CheckFloat = Annotated[bool, typer.Option(help="Compares the float model with ONNX Runtime on the first sample.")]

@@ -22,11 +22,11 @@ _OPTIONS: dict[str, tuple[Any, str | None, str]] = {
     "std": (str, "R,G,B", "Images: what to divide them by."),
     "interpolation": (str, "NAME", "Images: bilinear (the default), bicubic, lanczos or nearest."),
     "bgr": (bool, None, "Images: puts blue first."),
-    "tokenizer": (Path, "FILE", "Sentences: the model's tokenizer.json, or its folder."),
+    "tokenizer": (Path, "FILE", "Sentences: a tokenizer.json or its folder, if the model has none."),
     "max_tokens": (
         int,
         "N",
-        "Sentences: where to cut them, if the model takes any length. By default 128. Text: a window, by default 512.",
+        "Sentences: where to cut them; by default where the model says, or at 128. Text: a window, by default 512.",
     ),
     "limit": (int, "N", "Images, sentences and windows of text: takes at most so many, evenly spaced."),
 }
@@ -51,15 +51,14 @@ def _parsed(name: str, value: Any) -> Any:
 
 def _converted(given: dict[str, Any], path: Path) -> Any:
     from pyqpipe.samples.sources import holds_images
+    from pyqpipe.samples.text import TextFile
 
     if given.keys() <= {"limit", "max_tokens"} and path.is_file() and not holds_images(path):
-        return pyqpipe.Text(path, **given)
+        return TextFile(path, **given)
     if not given.keys() & _FOR_SENTENCES:
         return pyqpipe.Images(path, **given)
     if others := given.keys() - _FOR_SENTENCES - {"limit"}:
         raise Error(f"{_flag(min(others))} is for images, and --tokenizer for sentences. Give the options of one.")
-    if "tokenizer" not in given:
-        raise Error("Sentences need a tokenizer. Add --tokenizer tokenizer.json.")
     return pyqpipe.Sentences(path, **given)
 
 

@@ -25,20 +25,26 @@ from pyqpipe.support.files import check_output
 
 def run(
     model: Annotated[Path, typer.Argument(metavar="MODEL.vmfb", help="A compiled model.")],
-    data: Annotated[Path, typer.Option("--input", metavar="DATA", help="Samples: an .npz, an .npy or a folder.")],
-    output: Annotated[Path, output_option("OUT.npz")],
+    data: Annotated[Path, typer.Option("--input", metavar="DATA", help="Texts, images, an .npz, an .npy or a folder.")],
+    output: Annotated[Path | None, output_option("OUT.npz")] = None,
     threads: Threads = None,
     no_verify: Annotated[bool, typer.Option("--no-verify", help="Skips the checksums of the weights.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Run a compiled model on samples, and save its outputs with the samples along the first axis."""
+    """Run a compiled model on samples, and save its outputs. Without -o, print a classifier's answers."""
+    from pyqpipe.commands.answers import answers
     from pyqpipe.samples import read_samples
     from pyqpipe.samples.output_arrays import OutputArrays
     from pyqpipe.samples.progress import track
 
-    check_output(output, inputs_of(model, data))
+    if output:
+        check_output(output, inputs_of(model, data))
     session = pyqpipe.Session(model, threads, verify=not no_verify)
-    samples, results = read_samples(data, session.signature.inputs), OutputArrays()
+    samples, results = read_samples(data, session), OutputArrays()
+    if not output:
+        fields, text = answers(session, samples)
+        show_notices(samples.notices)
+        return show(as_json, fields, text)
     for batch in track(samples, "Running"):
         results.add(batch, session.run(batch.inputs))
     shapes = results.save(output)

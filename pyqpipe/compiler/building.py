@@ -143,8 +143,8 @@ def build(fused: Program, target: Target, *, plain: bool = False, steps: Sequenc
 
 def _attach(path: Path, files: Mapping[str, np.ndarray]) -> None:
     """A .vmfb is a zip archive, whose directory IREE does not read."""
-    for name, content in files.items():
-        with zipfile.ZipFile(path, "a") as archive:
+    with zipfile.ZipFile(path, "a") as archive:  # It is rewritten only if something is added.
+        for name, content in files.items():
             archive.writestr(zipfile.ZipInfo(f"{name}.gz"), content.tobytes())
 
 

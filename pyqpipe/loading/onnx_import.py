@@ -27,7 +27,17 @@ from qpipe_dialect.errors import Error
 from qpipe_dialect.packing import pack
 from qpipe_dialect.store import WeightStore
 from qpipe_dialect.tensors import tensor_type
-from qpipe_passes.graph import BROADCASTS, NAMES, ONNX_ATTRIBUTE, dequantize, literal, node_name, quantize, set_name
+from qpipe_passes.graph import (
+    BROADCASTS,
+    FORMER,
+    NAMES,
+    ONNX_ATTRIBUTE,
+    dequantize,
+    literal,
+    node_name,
+    quantize,
+    set_name,
+)
 from qpipe_passes.lower.onnx.forms import why_refused
 from qpipe_passes.onnx_ops import OnnxOp
 from qpipe_passes.program import Program
@@ -141,6 +151,7 @@ class Importer:
         operands, results = [self.value(each) for each in inputs], [_type(each) for each in outputs]
         op = ir.Operation.create("torch.operator", results, operands, attributes, regions=len(graphs))
         write(op, BROADCASTS, node.meta.get(BROADCASTS) or None)
+        write(op, FORMER, node.meta.get(FORMER))
         write(op, NAMES, [each.name or "" for each in outputs])
         self.values.update(zip(outputs, op.results, strict=True))
         for name, region in zip(graphs, op.regions, strict=True):

@@ -31,7 +31,7 @@ def load(
 ) -> Model:
     """Reads ONNX (a file or a `ModelProto`), a saved `.mlir`, or PyTorch (a module, an exported program or a `.pt2`).
 
-    A language model is its checkpoint's folder, or "hf:OWNER/NAME[@REVISION]".
+    A checkpoint is its folder, or "hf:OWNER/NAME[@REVISION]". Its preprocessing, pooling and labels come too.
 
     `shapes` fixes dynamic dimensions. A module is traced on `example_inputs`: a tensor, a tuple, or a dict by the
     names in its `forward`. It keeps their shapes, except where `dynamic_shapes`, as in `torch.export`, frees them.
@@ -42,10 +42,7 @@ def load(
         return replace(model, check_float=False)
     path = Path(source) if isinstance(source, str | os.PathLike) else None
     if torch_input.is_torch(source) or (path and path.suffix.lower() == ".pt2"):
-        exported, notices = torch_input.to_onnx(path or source, example_inputs, dynamic_shapes)
-        model = load(exported, shapes)
-        model.program.notices[:0] = notices
-        return replace(model, sources=(path,) if path else ())
+        return torch_input.read_torch(path or source, shapes, example_inputs, dynamic_shapes)
     if not isinstance(source, str | os.PathLike | onnx.ModelProto | Model):
         raise Error(
             f"Cannot load a model from {type(source).__name__}. Give a path, an onnx.ModelProto or a torch.nn.Module."

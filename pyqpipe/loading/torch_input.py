@@ -6,14 +6,18 @@ import logging
 import re
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 
+from pyqpipe.loading.module_names import name_by_modules, scopes_in_metadata
+from pyqpipe.loading.onnx_import import import_model
+from pyqpipe.loading.onnx_input import read_model
+from pyqpipe.model import Model
 from pyqpipe.support.extras import require
+from qpipe_dialect.context import ir_context
 from qpipe_dialect.errors import Error
 
 _OPSET = 20
@@ -25,11 +29,13 @@ def is_torch(source: object) -> bool:
     return torch is not None and isinstance(source, torch.nn.Module | torch.export.ExportedProgram)
 
 
-def to_onnx(source: Any, example_inputs: Any, dynamic_shapes: Any) -> tuple[onnx.ModelProto, list[str]]:
-    """The model, from a module, an `ExportedProgram` or the path of one, and notices."""
+def read_torch(
+    source: Any, shapes: Mapping[str, Sequence[int]] | None, example_inputs: Any, dynamic_shapes: Any
+) -> Model:
+    """From a module, an `ExportedProgram` or the path of one."""
     torch = require("torch", "torch", "Reading a PyTorch model")
     notices = []
-    with _quiet():
+    with quiet():
         if isinstance(source, torch.nn.Module):
             if source.training:
                 notices.append("The module was in training mode, and is taken as it is after .eval().")
@@ -38,14 +44,20 @@ def to_onnx(source: Any, example_inputs: Any, dynamic_shapes: Any) -> tuple[onnx
             raise Error("An exported program has its own shapes. Leave out example_inputs and dynamic_shapes.")
         else:
             program = _read(torch, source) if isinstance(source, Path) else source
-        with _explained("PyTorch cannot convert the model to ONNX", "Replace that part of the model."):
+        with explained("PyTorch cannot convert the model to ONNX", "Replace that part of the model."):
             options: dict[str, Any] = {
                 "opset_version": _OPSET,
                 "verbose": False,
                 "output_names": _output_names(program),
             }
             options["dynamic_shapes"] = dynamic_shapes  # for their names
-            return torch.onnx.export(program, dynamo=True, **options).model_proto, notices
+            proto = torch.onnx.export(program, dynamo=True, **options).model_proto
+    clean = read_model(proto, shapes)
+    name_by_modules(clean.model.graph, scopes_in_metadata(proto), program.state_dict)
+    with ir_context():
+        model = Model(import_model(clean), sources=(source,) if isinstance(source, Path) else (), proto=proto)
+    model.program.notices[:0] = notices
+    return model
 
 
 def _read(torch: Any, path: Path) -> Any:
@@ -53,7 +65,7 @@ def _read(torch: Any, path: Path) -> Any:
         file = path.open("rb")
     except OSError as error:
         raise Error(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    with file, _explained(f"PyTorch cannot read {path}", "Save it again with torch.export.save."):
+    with file, explained(f"PyTorch cannot read {path}", "Save it again with torch.export.save."):
         return torch.export.load(file)
 
 
@@ -72,7 +84,7 @@ def _trace(torch: Any, module: Any, example: Any, dynamic_shapes: Any) -> Any:
     dynamic_shapes = torch.utils._pytree.tree_map_only(str, lambda _: dynamic, dynamic_shapes)
     modes = [(part, part.training) for part in module.modules()]
     try:
-        with _explained("PyTorch cannot trace the module", "Check example_inputs, and that torch.export takes it."):
+        with explained("PyTorch cannot trace the module", "Check example_inputs, and that torch.export takes it."):
             return torch.export.export(module.eval(), listed, named, dynamic_shapes=dynamic_shapes, strict=False)
     finally:
         for part, training in modes:
@@ -98,7 +110,7 @@ def _output_names(program: Any) -> list[str]:
 
 
 @contextlib.contextmanager
-def _explained(what: str, remedy: str) -> Iterator[None]:
+def explained(what: str, remedy: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Tracing runs the user's code, which may raise anything.
@@ -110,7 +122,7 @@ def _explained(what: str, remedy: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """The exporter warns of its own internals, and prints the whole graph when it fails."""
     level = logging.root.manager.disable
     logging.disable(logging.ERROR)

@@ -10,9 +10,10 @@ from pyqpipe.model.onnx_export.files import save_onnx
 from pyqpipe.model.summary import Summary, summarize
 from pyqpipe.session.signature import Signature
 from pyqpipe.support.files import StrPath
+from qpipe_dialect.attributes import read
 from qpipe_dialect.context import ir_context
 from qpipe_dialect.errors import Error
-from qpipe_passes.program import Program
+from qpipe_passes.program import ATTACHED, Program
 
 
 def check_suffix(path: Path) -> str:
@@ -30,6 +31,7 @@ class Model:
     original: Path | None = None  # the ONNX file that it still equals
     proto: onnx.ModelProto | None = None  # the same, for a model that came from no ONNX file
     check_float: bool = True  # whether it is compared with ONNX Runtime when there are samples
+    pooled_from: tuple[str, ...] = ()  # the outputs of its ONNX source, if it goes on from those to pool them
 
     @property
     def source(self) -> Path | onnx.ModelProto | None:
@@ -43,6 +45,11 @@ class Model:
     @property
     def notices(self) -> tuple[str, ...]:
         return tuple(self.program.notices)
+
+    def attached(self, name: str) -> bytes | None:
+        """A file that travels with the model, such as its tokenizer.json."""
+        with ir_context():
+            return self.program.attached(name)
 
     def summary(self) -> Summary:
         """The size before and after, the share of multiplies in integers, and each skip with its reason."""
@@ -59,7 +66,11 @@ class Model:
         path = Path(path)
         with ir_context():
             if check_suffix(path) == ".onnx":
-                return save_onnx(self.program, path, exact=exact, signed_weights=signed_weights, protect=self.sources)
+                notices = save_onnx(
+                    self.program, path, exact=exact, signed_weights=signed_weights, protect=self.sources
+                )
+                lost = "an ONNX file carries no tokenizer, preprocessing or labels. The .mlir and the .vmfb do"
+                return (*notices, lost) if read(self.program.module, ATTACHED) else notices
             mlir_files.save(self.program, path, self.sources)
         return ()
 

@@ -98,7 +98,8 @@ class _Override:
         return _composed(name) == self.name or fnmatch.fnmatchcase(_composed(name), self.name)
 
     def applies(self, node: Node) -> bool:
-        named = self.is_named(node.name) or self.is_named(node.weight)
+        former = node.former if str(self.name).lstrip("*").startswith(("node_", "val_")) else ()
+        named = any(map(self.is_named, (node.name, node.weight, *former)))
         return named and (self.op_type is None or self.op_type.lower() == node.op_type.lower())
 
     def check(self, nodes: Collection[Node], what: str) -> None:

@@ -5,19 +5,19 @@ import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from pyqpipe.samples.array_files import open_arrays
-from pyqpipe.samples.images import Images
 from pyqpipe.samples.layout import Column, find_columns, has_batch_axis
-from pyqpipe.samples.raw import Prepared, RawSamples
-from pyqpipe.samples.sources import TEXT_SUFFIXES, holds_images, is_raw, list_folder, read_labels, to_item
+from pyqpipe.samples.preparing import prepared
+from pyqpipe.samples.raw import Prepared, RawSamples, spread
+from pyqpipe.samples.sources import list_folder, read_labels, to_item
 from pyqpipe.session.inputs import convert
-from pyqpipe.session.signature import TensorSpec
+from pyqpipe.session.signature import Signature, TensorSpec
 from qpipe_dialect.errors import Error
 
 # The most rows in a batch of a model that takes any number. Probes return many activations, so memory grows with it.
@@ -59,28 +59,45 @@ class _Sample(NamedTuple):
     ends_part: bool
 
 
-def read_samples(source: Any, inputs: Sequence[TensorSpec], *, labels: Any = None) -> "Samples":
-    """Open `source` as samples for a model with these `inputs`.
+class Taker(Protocol):
+    """A model, compiled or not, or a session."""
+
+    @property
+    def signature(self) -> Signature: ...
+
+    def attached(self, name: str) -> bytes | None: ...
+
+
+def read_samples(
+    source: Any,
+    model: Taker | Sequence[TensorSpec],
+    *,
+    labels: Any = None,
+    like: Taker | None = None,
+    most: int | None = None,
+) -> "Samples":
+    """Open `source` as samples for a model, or for its inputs alone.
 
     `source` is an iterable of dicts, tuples or arrays; one dict or array with samples along the first axis; or the
-    path of a .npz file, a .npy file or a folder of them; or `Images` or `Sentences`. `labels` is an array or a path,
-    and beats any labels that lie beside the inputs.
+    path of a .npz file, a .npy file or a folder of them; or texts or images, which are prepared as the model says, or
+    else as the model that it is `like` does. `labels` is an array or a path, and beats any that lie beside the inputs.
+    Of more texts or images than `most`, so many are taken.
     """
+    inputs = model if isinstance(model, Sequence) else model.signature.inputs
+    takers = [each for each in (model, like) if each and not isinstance(each, Sequence)]
     if not inputs:
         raise Error("The model has no inputs, so it cannot take samples.")
     notices: list[str] = []
     name = "The data"
     items: Iterable[tuple[str, Any]]
-    if isinstance(source, str | os.PathLike) and not isinstance(source, RawSamples):
-        if holds_images(Path(source)):
-            source = Images(source)
-        elif Path(source).suffix.lower() in TEXT_SUFFIXES and is_raw(Path(source)):
-            raise Error(f"{source} is text, not arrays. For sentences, add --tokenizer tokenizer.json.")
-    if isinstance(source, RawSamples):
-        if labels is not None and getattr(source, "limit", None):
-            raise Error("Labels that are given apart do not line up with a limit. Leave the limit out.")
-        name, items = str(source), (prepared := source.prepare(inputs))
-        notices = prepared.notices
+    if labels is not None and isinstance(source, RawSamples) and getattr(source, "limit", None):
+        raise Error("Labels that are given apart do not line up with a limit. Leave the limit out.")
+    raw = prepared(source, inputs, lambda name: next(filter(None, (each.attached(name) for each in takers)), None))
+    if raw is not None:
+        if most and len(raw) > most:
+            raw.notices.append(f"{most} of the {len(raw):,} samples were taken, evenly spaced. --limit takes more.")
+            raw = replace(raw, sources=spread(raw.sources, most))
+        name, items, notices = str(source) if isinstance(source, str | os.PathLike) else name, raw, raw.notices
     elif isinstance(source, str | os.PathLike):
         path = Path(source)
         name = str(path)
@@ -113,6 +130,7 @@ class Samples:
     ) -> None:
         self.notices = notices
         self.total: int | None = None
+        self.prepared = items if isinstance(items, Prepared) else None  # the texts or images, if they are such
         self._name, self._items, self._specs, self._labels = name, items, specs, labels
         self._batched = has_batch_axis(specs)
         self._kept: list[Batch] = []

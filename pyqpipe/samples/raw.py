@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from pyqpipe.session.signature import TensorSpec
+from pyqpipe.session.usage import NOTHING, Carried
 from pyqpipe.support.files import StrPath
 from qpipe_dialect.errors import Error
 
@@ -19,6 +20,7 @@ class Prepared(Generic[T]):
     sources: list[tuple[str, T, int | None]]  # with its label
     make: Callable[[T], dict[str, Any]]
     notices: list[str]
+    carried: Carried = NOTHING  # what a model needs to prepare others in the same way
 
     def __len__(self) -> int:
         return len(self.sources)
@@ -40,8 +42,21 @@ class RawSamples:
     def __str__(self) -> str:
         return os.fspath(self.path)
 
-    def prepare(self, specs: Sequence[TensorSpec]) -> Prepared[Any]:
+    def prepare(self, specs: Sequence[TensorSpec], carried: Carried = NOTHING) -> Prepared[Any]:
+        """`carried` came with the model, and holds wherever this object says nothing else."""
         raise NotImplementedError
+
+
+def class_of(name: object, labels: Sequence[str]) -> int | None:
+    """The class of that name. ImageNet's names list synonyms, and any that only one class has will do."""
+
+    def folded(text: str) -> str:
+        return " ".join(text.casefold().replace("_", " ").split())
+
+    wanted = folded(str(name))
+    exact = [at for at, label in enumerate(labels) if folded(label) == wanted]
+    found = exact or [at for at, label in enumerate(labels) if wanted in map(folded, label.split(","))]
+    return found[0] if len(found) == 1 else None
 
 
 def check_count(name: str, count: object) -> None:

@@ -4,6 +4,7 @@ import unicodedata
 from pathlib import Path
 
 from pyqpipe.samples.label_files import first_column
+from pyqpipe.samples.raw import class_of
 from pyqpipe.samples.rows import (
     SURPLUS,
     Row,
@@ -16,11 +17,12 @@ from pyqpipe.samples.rows import (
     trimmed,
     without_total,
 )
+from pyqpipe.session.usage import NOTHING, Usage
 from qpipe_dialect.errors import Error
 
 _COLUMNS = (
     *(("sentence1", "sentence2"), ("premise", "hypothesis"), ("question", "sentence"), ("question", "context")),
-    *(("text", "textpair"), ("sentence",), ("text",)),
+    *(("text", "textpair"), ("sentence",), ("text",), ("query", "passage"), ("query", "document")),
 )
 _KNOWN = (*dict.fromkeys(name for names in _COLUMNS for name in names), "label")
 
@@ -32,21 +34,47 @@ def _plain(text: str) -> str:
     return unicodedata.normalize("NFC", trimmed(text))
 
 
-def read_sentences(path: Path, notices: list[str]) -> list[Sentence]:
+def read_sentences(path: Path, notices: list[str], usage: Usage = NOTHING.usage) -> list[Sentence]:
+    """`usage` is that of the model, which may name its classes, or take no pairs."""
+    sentences = _read(path, notices, usage)
+    if usage.task == "vectors" and any(len(texts) == 2 for _, texts, _ in sentences):
+        notices.append(f"{path} has pairs, and the model encodes one text at a time, so each pair gives two samples.")
+        return [(where, (text,), None) for where, texts, _ in sentences for text in texts]
+    return sentences
+
+
+def _read(path: Path, notices: list[str], usage: Usage) -> list[Sentence]:
     suffix = path.suffix.lower()
     if suffix in (".jsonl", ".ndjson", ".json"):
-        return _from_rows(path, read_records(path), notices)
-    if suffix not in (".csv", ".tsv"):
+        return _from_rows(path, read_records(path), usage.labels, notices)
+    if suffix != ".csv":
         lines = lines_of(read_unfenced(path))
-        first = [column_name(cell) for _, line in lines[:1] for cell in line.split("\t")]
+        cells = [(f"{path}, line {number}", tuple(map(_plain, line.split("\t")))) for number, line in lines]
+        first = [column_name(cell) for _, row in cells[:1] for cell in row]
         if len(first) < 2 or not any(set(names) <= set(first) for names in _COLUMNS):  # or it is a spreadsheet's .txt
-            return [(f"{path}, line {number}", (_plain(line),), None) for number, line in lines]
-    return _from_rows(path, read_table(path, _KNOWN, notices), notices)
+            if usage.text and usage.text.pairs and all(len(row) <= 2 for _, row in cells):
+                return [(where, row, None) for where, row in cells]
+            if usage.task == "classes" and cells and all(_is_pair(row, usage.labels) for _, row in cells):
+                notices.append(f"Each line of {path} has a tab, and is read as a pair of texts.")
+                return [(where, row, None) for where, row in cells]
+            if suffix != ".tsv":
+                return [(f"{path}, line {number}", (_plain(line),), None) for number, line in lines]
+    return _from_rows(path, read_table(path, _KNOWN, notices), usage.labels, notices)
 
 
-def _from_rows(path: Path, rows: list[Row], notices: list[str]) -> list[Sentence]:
+def _class(label: object, names: list[str]) -> int | None:
+    """A model whose classes are called 1 to 5 still has them numbered from 0."""
+    number = class_number(label)
+    return class_of(label, names) if number is None else number
+
+
+def _is_pair(cells: tuple[str, ...], names: list[str]) -> bool:
+    return len(cells) == 2 and all(_class(cell, names) is None for cell in cells)
+
+
+def _from_rows(path: Path, rows: list[Row], names: list[str], notices: list[str]) -> list[Sentence]:
     present = list(dict.fromkeys(name for _, row in rows for name in row if name != SURPLUS)) if rows else ["text"]
-    columns = next((names for names in _COLUMNS if all(name in present for name in names)), None)
+    columns = next((each for each in _COLUMNS if all(name in present for name in each)), None)
     if columns is None:
         found = ", ".join(repr(name[:30]) for name in present[:5])
         raise Error(f"{path} has no column `sentence` or `text`, only {found}. Name one so in its first line.")
@@ -54,7 +82,7 @@ def _from_rows(path: Path, rows: list[Row], notices: list[str]) -> list[Sentence
     sentences: list[Sentence] = []
     unlabelled = None
     for number, row in without_total(path, rows, label, notices):
-        value, where = class_number(row.get(label)), f"{path}, line {number}"
+        value, where = _class(row.get(label), names), f"{path}, line {number}"
         if not all(isinstance(row.get(name), str) for name in columns):
             raise Error(f"{where}, has no text under `{'` and `'.join(columns)}`. Mend or remove that line.")
         if row.get(SURPLUS) is True and (value is None or present[-1] != label):

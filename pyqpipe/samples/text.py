@@ -1,20 +1,18 @@
 """Running text, cut into windows of a language model's tokens."""
 
-import os
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from pyqpipe.model import Model
 from pyqpipe.samples.raw import Prepared, RawSamples, check_count, spread
-from pyqpipe.samples.sources import holds_images, is_raw
+from pyqpipe.samples.sentences import Sentences
 from pyqpipe.session.generation.text import Tokenizer
-from pyqpipe.session.language import LANGUAGE, TOKENIZER, Language
 from pyqpipe.session.signature import TensorSpec
+from pyqpipe.session.usage import NOTHING, Carried
 from pyqpipe.support.text import read_text
-from qpipe_dialect.context import ir_context
 from qpipe_dialect.errors import Error
 
 _TABLES = (".csv", ".tsv", ".jsonl")
@@ -23,24 +21,21 @@ _CHARACTERS = 32  # for each token that is wanted, at most, are tokenized
 
 @dataclass(frozen=True)
 class Text(RawSamples):
-    """A plain text file, for a model that came with its tokenizer."""
+    """A plain text file, for a language model that came with its tokenizer."""
 
     _: KW_ONLY
     max_tokens: int = 512  # in a window, if the model takes any length
     limit: int = 32  # windows
-    tokenizer: bytes | None = field(default=None, repr=False)  # `for_model` fills it in
 
     def __post_init__(self) -> None:
         check_count("limit", self.limit)
         check_count("greatest number of tokens", self.max_tokens)
 
-    def prepare(self, specs: Sequence[TensorSpec]) -> Prepared[list[int]]:
-        if self.tokenizer is None:
-            raise Error(
-                f"{self} is text, and the model has no tokenizer. For sentences, add --tokenizer tokenizer.json."
-            )
-        [spec], tokenizer, text = specs, Tokenizer(self.tokenizer), read_text(Path(self.path))
-        length = spec.shape[1] if isinstance(spec.shape[1], int) else self.max_tokens
+    def prepare(self, specs: Sequence[TensorSpec], carried: Carried = NOTHING) -> Prepared[list[int]]:
+        if carried.tokenizer is None or carried.language is None:
+            raise Error(f"Text is for a language model that came with its tokenizer. Give {self} as Sentences.")
+        [spec], tokenizer, text = specs, Tokenizer(carried.tokenizer), read_text(Path(self.path))
+        length = spec.shape[1] if isinstance(spec.shape[1], int) else min(self.max_tokens, carried.language.longest)
         # Each window starts as a text does: with the tokens that the tokenizer puts first.
         marked, bare = (tokenizer.encode("a", add_special_tokens=each) for each in (True, False))
         first = marked[: marked.index(bare[0])] if bare and bare[0] in marked[: length - 1] else []
@@ -57,20 +52,18 @@ class Text(RawSamples):
         if len(windows) > self.limit:
             notices.append(f"{self.limit} windows of {length} tokens were taken from {self}. --limit takes more")
         sources = [(f"{self}, window {at}", ids, None) for at, ids in enumerate(spread(windows, self.limit))]
-        return Prepared(list(sources), lambda ids: {spec.name: np.array([ids])}, notices)
+        return Prepared(list(sources), lambda ids: {spec.name: np.array([ids])}, notices, carried)
 
 
-def for_model(source: object, model: Model) -> object:
-    """A text file gets the model's own tokenizer, if it has one. Any other source of samples stays as it is."""
-    if isinstance(source, str | os.PathLike) and not isinstance(source, RawSamples):
-        path = Path(source)
-        if not path.is_file() or not is_raw(path) or holds_images(path) or path.suffix.lower() in _TABLES:
-            return source
-    elif not isinstance(source, Text):
-        return source
-    with ir_context():
-        tokenizer, language = map(model.program.attached, (TOKENIZER, LANGUAGE))
-    if tokenizer is None or language is None:
-        return source
-    text = source if isinstance(source, Text) else Text(source)
-    return replace(text, tokenizer=tokenizer, max_tokens=min(text.max_tokens, Language.from_json(language).longest))
+@dataclass(frozen=True)
+class TextFile(RawSamples):
+    """Running text or sentences, whichever the model takes."""
+
+    _: KW_ONLY
+    max_tokens: int | None = None
+    limit: int | None = None
+
+    def prepare(self, specs: Sequence[TensorSpec], carried: Carried = NOTHING) -> Prepared[Any]:
+        is_running = carried.language and Path(self.path).suffix.lower() not in _TABLES
+        given: Any = {name: value for name in ("max_tokens", "limit") if (value := getattr(self, name)) is not None}
+        return (Text if is_running else Sentences)(self.path, **given).prepare(specs, carried)

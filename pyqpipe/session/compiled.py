@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import iree.runtime as rt
 
-from pyqpipe.session.module_files import REMAKE, Memory, Reading, read_module
+from pyqpipe.session.module_files import REMAKE, Memory, Reading, read_attached, read_module
 from pyqpipe.session.signature import Signature
 from pyqpipe.support.files import StrPath, writing
 from qpipe_dialect.errors import Error
@@ -31,6 +31,10 @@ class Compiled:
         self._keep = keep
         memory, _, self.signature, self.target = load_module(self.path, Reading.DESCRIBE, verify=False)
         self.size = len(memory)
+
+    def attached(self, name: str) -> bytes | None:
+        """A file that travels with the model, such as its tokenizer.json."""
+        return read_attached(self.path, name)
 
     def save(self, path: StrPath) -> None:
         with writing(path) as (temporary,):

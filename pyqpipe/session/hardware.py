@@ -2,6 +2,7 @@
 
 import functools
 import math
+import numbers
 import os
 import platform
 import subprocess
@@ -10,6 +11,8 @@ from pathlib import Path
 import iree._runtime_libs
 
 # IREE's task executor has room for no more workers.
+from qpipe_dialect.errors import Error
+
 MAX_THREADS = 64
 
 
@@ -53,3 +56,10 @@ def physical_cores() -> int:
         return len({Path(f"/sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list").read_text() for n in cpus})
     except OSError:
         return len(cpus)
+
+
+def check_threads(threads: int | None) -> int:
+    """By default, one for each usable core."""
+    if threads is not None and not (isinstance(threads, numbers.Integral) and 1 <= threads <= MAX_THREADS):
+        raise Error(f"The number of threads must be from 1 to {MAX_THREADS}, not {threads!r}.")
+    return usable_cores() if threads is None else int(threads)

@@ -2,6 +2,7 @@
 
 import enum
 import errno
+import gzip
 import io
 import mmap
 import os
@@ -103,9 +104,14 @@ def read_module(path: Path, reading: Reading, verify: bool) -> Memory:
         raise Error(f"Cannot read {path}: {error.strerror}. Give the path of a .vmfb file.") from None
 
 
-def read_part(memory: Memory, name: str) -> bytes | None:
-    with _Archive(cast(IO[bytes], _Cursor(memory))) as archive:
-        return archive.read(name) if name in archive.namelist() else None
+def read_attached(source: Memory | Path, name: str) -> bytes | None:
+    """A file that travels with the model."""
+    try:
+        file = _open(source) if isinstance(source, Path) else cast(IO[bytes], _Cursor(source))
+        with file, _Archive(file) as archive:
+            return gzip.decompress(archive.read(part)) if (part := f"{name}.gz") in archive.namelist() else None
+    except (OSError, zipfile.BadZipFile) as error:
+        raise Error(f"The model's {name} cannot be read ({error}). Check that its file is still whole.") from None
 
 
 def _open(path: Path) -> IO[bytes]:

@@ -1,6 +1,5 @@
 """Runs a compiled model. A server needs only this, NumPy and IREE's runtime."""
 
-import numbers
 import os
 from collections.abc import Mapping, Sequence
 from importlib import import_module
@@ -14,9 +13,9 @@ from pyqpipe.session.contexts import Array, Context, Fetch
 from pyqpipe.session.device_arrays import DeviceArray
 from pyqpipe.session.devices import Device
 from pyqpipe.session.drivers import DRIVERS
-from pyqpipe.session.hardware import MAX_THREADS, usable_cores
+from pyqpipe.session.hardware import check_threads
 from pyqpipe.session.inputs import as_array, check_mapping, check_names, check_shapes, convert
-from pyqpipe.session.module_files import Reading
+from pyqpipe.session.module_files import Reading, read_attached
 from pyqpipe.session.signature import TensorSpec
 from pyqpipe.support.files import StrPath
 from qpipe_dialect.errors import Error
@@ -49,9 +48,7 @@ class Session:
     ) -> None:
         if not isinstance(model, Compiled | str | os.PathLike):
             raise Error(f"A Session takes a .vmfb path or the result of pyqpipe.compile, not {type(model).__name__}.")
-        if threads is not None and not (isinstance(threads, numbers.Integral) and 1 <= threads <= MAX_THREADS):
-            raise Error(f"The number of threads must be from 1 to {MAX_THREADS}, not {threads!r}.")
-        self.threads = usable_cores() if threads is None else int(threads)
+        self.threads = check_threads(threads)
         self._model = model  # A Compiled may own the file.
         self._path = model.path if isinstance(model, Compiled) else Path(model)
         self._loaded = load_module(self._path, Reading.MAP if mapped else Reading.COPY, verify)
@@ -91,6 +88,10 @@ class Session:
         if not function:
             return self.target
         return "cpu:" + self.target.partition(":")[2].split("+")[context.number(function)]
+
+    def attached(self, name: str) -> bytes | None:
+        """A file that travels with the model, such as its tokenizer.json."""
+        return read_attached(self._loaded.memory, name)
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """The outputs by name, as arrays of the caller's own. Inputs that are on the device are used where they are."""

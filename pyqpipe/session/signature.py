@@ -14,6 +14,7 @@ class TensorSpec:
     shape: tuple[int | str, ...]
     bounds: tuple[int, int] | None = None  # the lowest and highest value of an input that indexes a table
     declared: str | None = None  # a type of ml_dtypes, such as bfloat16, that the model holds in `dtype`
+    features: bool = False  # whether an output is known to hold features, whose largest is no class
 
     def __str__(self) -> str:
         return f"{self.name}: {self.dtype}[{', '.join(map(str, self.shape))}]"
@@ -34,11 +35,10 @@ class Signature:
 
 
 def _stated(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-    return {name: value for name, value in fields if name != "declared" or value}
+    return {name: value for name, value in fields if name not in ("declared", "features") or value}
 
 
 def _spec(fields: dict[str, Any]) -> TensorSpec:
     bounds = fields.get("bounds")
-    return TensorSpec(
-        fields["name"], fields["dtype"], tuple(fields["shape"]), bounds and tuple(bounds), fields.get("declared")
-    )
+    stated = {name: fields[name] for name in ("declared", "features") if name in fields}
+    return TensorSpec(fields["name"], fields["dtype"], tuple(fields["shape"]), bounds and tuple(bounds), **stated)

@@ -27,6 +27,7 @@ class Closeness:
     rows: int = 0
     same_top: int = 0
     tops: int = 0
+    may_be_scores: bool = True
 
     def add(self, actual: np.ndarray, expected: np.ndarray) -> None:
         if actual.shape != expected.shape:
@@ -34,7 +35,7 @@ class Closeness:
             return
         if not expected.size:
             return
-        if expected.dtype.kind == "f" and expected.ndim in (2, 3) and expected.shape[-1] > 1:
+        if self.may_be_scores and expected.dtype.kind == "f" and expected.ndim in (2, 3) and expected.shape[-1] > 1:
             same = actual.argmax(-1) == expected.argmax(-1)
             self.same_top, self.tops = self.same_top + int(same.sum()), self.tops + same.size
         # An infinity or a NaN that both have is no error. One that only one has is an infinite error.

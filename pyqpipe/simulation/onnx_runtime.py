@@ -31,6 +31,7 @@ class Reference:
         keep: object = None,
         as_written: bool = False,
         folder: Path | None = None,
+        threads: int = 0,
     ) -> None:
         """`as_written` keeps the optimizer from moving, merging or adding roundings. `folder` has the external data
         of a proto."""
@@ -40,7 +41,7 @@ class Reference:
             raise Error("ONNX Runtime is missing, so there is nothing to compare with. Install onnxruntime.") from None
         options, levels = onnxruntime.SessionOptions(), onnxruntime.GraphOptimizationLevel
         options.graph_optimization_level = levels.ORT_ENABLE_ALL if optimized else levels.ORT_DISABLE_ALL
-        options.log_severity_level = 4
+        options.log_severity_level, options.intra_op_num_threads = 4, threads
         options.add_session_config_entry("session.force_spinning_stop", "1")  # the compiled model needs the cores next
         options.add_session_config_entry("session.x64quantprecision", "1")  # or sums saturate without VNNI
         for switch in ("disable_quant_qdq", "disable_double_qdq_remover") if as_written else ():

@@ -37,7 +37,7 @@ class Quality:
             Predictions(),
         )
         self.ignored_labels = False  # no output fits them
-        self.closeness = {spec.name: Closeness() for spec in signature.outputs}
+        self.closeness = {spec.name: Closeness(may_be_scores=not spec.features) for spec in signature.outputs}
         self._accuracy: dict[str, tuple[Accuracy, Accuracy]] = defaultdict(lambda: (Accuracy(), Accuracy()))
 
     def add(self, actual: Mapping[str, np.ndarray], expected: Mapping[str, np.ndarray], batch: Batch) -> None:
@@ -48,7 +48,9 @@ class Quality:
             self._predictions.add(actual[logits], expected[logits], batch.unpadded(batch.inputs[tokens]))
         if (labels := batch.labels) is None:
             return
-        for name in self.closeness:  # the first output that can be a prediction of these labels
+        for name in (
+            spec.name for spec in self._outputs if not spec.features
+        ):  # the first output that can be a prediction of these labels
             output = expected[name]
             is_scores = (
                 output.dtype.kind == "f" and output.ndim > 0 and 1 < output.shape[-1] == output.size / labels.size

@@ -15,7 +15,6 @@ from pyqpipe.loading import Source, load, load_or_open
 from pyqpipe.model import Model
 from pyqpipe.samples import Batch, Samples, read_samples
 from pyqpipe.samples.progress import track
-from pyqpipe.samples.text import for_model
 from pyqpipe.session.compiled import Compiled
 from pyqpipe.session.signature import Signature
 from pyqpipe.simulation.metrics import MIN_SNR, Comparison
@@ -105,7 +104,7 @@ def _check_alike(model: Signature, reference: Signature) -> None:
 
 def _float_reference(reference: Model, notices: list[str]) -> Reference:
     """The user's own file where there is one, so that a fault in loading shows too."""
-    if reference.source:
+    if reference.source and not reference.pooled_from:
         try:
             return Reference(reference.source, optimized=True)
         except Error:
@@ -212,7 +211,7 @@ def validate(
     chosen = _choose(subject, [targets] if isinstance(targets, str) else list(targets or ()))
     reference = load(reference)
     _check_alike(subject.signature, reference.signature)
-    samples = read_samples(for_model(data, reference), subject.signature.inputs, labels=labels)
+    samples = read_samples(data, subject, labels=labels, like=reference)
     with waiting("Compiling for validation"):
         validation = _Validation(subject, reference, chosen)
     validation.measure(samples, writer)

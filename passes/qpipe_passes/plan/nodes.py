@@ -1,8 +1,9 @@
 """The nodes that a recipe can speak of."""
 
+from qpipe_dialect.attributes import read
 from qpipe_dialect.tensors import static_shape
 from qpipe_passes import onnx_ops
-from qpipe_passes.graph import is_constant, name_of, node_name, producer
+from qpipe_passes.graph import FORMER, is_constant, name_of, node_name, producer
 from qpipe_passes.op_table import weight_axes
 from qpipe_passes.plan.options import Node
 from qpipe_passes.program import Program
@@ -13,9 +14,10 @@ def node_of(op: onnx_ops.OnnxOp) -> Node:
     weight = weights[-1] if weights else None
     while weight is not None and isinstance(turn := producer(weight), onnx_ops.Transpose):
         weight = turn.input
+    former = tuple(read(op, FORMER, ()))
     if weight is None:
-        return Node(node_name(op), op.op_type)
-    return Node(node_name(op), op.op_type, name_of(weight), static_shape(weight))
+        return Node(node_name(op), op.op_type, former=former)
+    return Node(node_name(op), op.op_type, name_of(weight), static_shape(weight), former)
 
 
 def plannable_nodes(program: Program) -> list[Node]:

@@ -38,6 +38,7 @@ class Node:
     op_type: str
     weight: str | None = None
     shape: tuple[int, ...] = ()  # of the weight, as it is stored
+    former: tuple[str, ...] = ()  # the names that PyTorch's exporter gave the two
 
 
 class Choices(Protocol):

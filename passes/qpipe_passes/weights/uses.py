@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from torch_mlir import ir
 
 from qpipe_dialect import ops
+from qpipe_dialect.attributes import read
 from qpipe_dialect.tensors import dtype_of, static_shape
 from qpipe_dialect.weight_ops import AffineDequantize, Cast, LutToDense, SparseToDense, Weight
 from qpipe_passes import onnx_ops
-from qpipe_passes.graph import name_of, node_name, users
+from qpipe_passes.graph import FORMER, name_of, node_name, users
 from qpipe_passes.onnx_ops import view
 from qpipe_passes.op_table import Axes, weight_axes
 from qpipe_passes.plan.options import Node
@@ -39,7 +40,7 @@ def _uses(value: ir.Value, stored: ir.Value, order: tuple[int, ...]) -> Iterator
         if isinstance(op, onnx_ops.Transpose):
             yield from _uses(op.result, stored, tuple(order[axis] for axis in op.order))
         elif isinstance(op, onnx_ops.Contraction | onnx_ops.Gather) and (axes := weight_axes(op, index)):
-            node = Node(node_name(op), op.op_type, name_of(stored), static_shape(stored))
+            node = Node(node_name(op), op.op_type, name_of(stored), static_shape(stored), tuple(read(op, FORMER, ())))
             yield Use(node, Axes(order[axes.output], order[axes.input]), op, index, order)
 
 

@@ -1,5 +1,6 @@
-"""The blocks that language models share, as IR. Nodes and weights keep the checkpoint's names."""
+"""The blocks that architectures share, as IR. Nodes and weights keep the checkpoint's names."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -48,19 +49,30 @@ def add(x: ir.Value, update: ir.Value) -> ir.Value:
 def activate(name: str, x: ir.Value, kind: str) -> ir.Value:
     if kind in _GELUS:
         return node(name, "Gelu", x, approximate=_GELUS[kind])
-    return node(name, "Relu", x) if kind == "relu" else node(name, "Mul", x, node(f"{name}/Sigmoid", "Sigmoid", x))
+    if kind in ("relu", "tanh"):
+        return node(name, kind.title(), x)
+    return node(name, "Mul", x, node(f"{name}/Sigmoid", "Sigmoid", x))
+
+
+def turned(name: str, x: ir.Value, order: Sequence[int]) -> ir.Value:
+    return _named(name, lambda: transpose(x, tuple(order)))
+
+
+def to_float(name: str, x: ir.Value) -> ir.Value:
+    return node(name, "Cast", x, to=_ONNX_FLOAT32)
 
 
 def positions(ids: ir.Value) -> ir.Value:
+    """One row, which serves the whole batch."""
     sizes = node(f"{POSITIONS}/Shape", "Shape", ids, shape=(2,), dtype=np.int64)
     count = node(f"{POSITIONS}/count", "Gather", sizes, np.int64(1), shape=(), dtype=np.int64)
     row = node(f"{POSITIONS}/Range", "Range", np.int64(0), count, np.int64(1), shape=shape_of(ids)[1:], dtype=np.int64)
-    return node(POSITIONS, "Unsqueeze", row, np.array([0]), shape=shape_of(ids), dtype=np.int64)
+    return node(POSITIONS, "Unsqueeze", row, np.array([0]), shape=(1, shape_of(ids)[1]), dtype=np.int64)
 
 
 def rotation(places: ir.Value, frequencies: np.ndarray, factor: float) -> list[ir.Value]:
     """The cosines and the sines, which all layers share."""
-    floats = node("rotary/Cast", "Cast", places, to=_ONNX_FLOAT32)
+    floats = to_float("rotary/Cast", places)
     column = node("rotary/Unsqueeze", "Unsqueeze", floats, np.array([2]), shape=(*shape_of(places), 1))
     angles = node("rotary/angles", "Mul", column, frequencies, shape=(*shape_of(places), len(frequencies)))
     waves = [node(f"rotary/{op_type}", op_type, angles) for op_type in ("Cos", "Sin")]
@@ -73,11 +85,40 @@ def attention(
     return _named(name, lambda: ops.CausalAttention(*inputs, turns, heads, scale, window, inputs[0].type).output)
 
 
+def lowest_where_zero(name: str, x: ir.Value) -> ir.Value:
+    """And 0 where `x` is 1."""
+    return node(f"{name}/lowest", "Mul", node(f"{name}/Sub", "Sub", x, np.float32(1)), np.finfo(np.float32).max)
+
+
+def hiding(mask: ir.Value) -> ir.Value:
+    """What to add to the scores of attention, so that it skips the padding."""
+    rows, tokens = shape_of(mask)
+    lowered = lowest_where_zero("mask", to_float("mask/Cast", mask))
+    return node("mask", "Unsqueeze", lowered, np.array([1, 2]), shape=(rows, 1, 1, tokens))
+
+
+def full_attention(name: str, inputs: Sequence[ir.Value], heads: int, mask: ir.Value) -> ir.Value:
+    """Each token sees all others. It is spelt as exporters do, and fused with theirs."""
+    (rows, tokens, _), features = shape_of(inputs[0]), width_of(inputs[0]) // heads
+
+    def split(part: str, x: ir.Value, order: Sequence[int]) -> ir.Value:
+        sizes, shape = np.array([0, 0, heads, features]), (rows, tokens, heads, features)
+        return turned(f"{name}/{part}", node(f"{name}/{part}/heads", "Reshape", x, sizes, shape=shape), order)
+
+    orders = (0, 2, 1, 3), (0, 2, 3, 1), (0, 2, 1, 3)
+    query, key, value = map(split, ("query", "key", "value"), inputs, orders)
+    scores = node(f"{name}/scores", "MatMul", query, key, shape=(rows, heads, tokens, tokens))
+    masked = node(f"{name}/Add", "Add", node(f"{name}/Mul", "Mul", scores, np.float32(features**-0.5)), mask)
+    mixed = node(name, "MatMul", node(f"{name}/Softmax", "Softmax", masked, axis=3), value, shape=shape_of(query))
+    joined = turned(f"{name}/Transpose", mixed, orders[0])
+    return node(f"{name}/joined", "Reshape", joined, np.array([0, 0, heads * features]), shape=shape_of(inputs[0]))
+
+
 class Layers:
     """The blocks that have weights. Those stay in the checkpoint's files until a pass asks for them."""
 
     def __init__(self, tensors: Mapping[str, Stored], store: WeightStore) -> None:
-        self.tensors, self.store, self.unread = tensors, store, set(tensors)
+        self.tensors, self.store, self.unread = tensors, store, {each.key for each in tensors.values()}
         self._values: dict[str, ir.Value] = {}
 
     def stored(self, key: str, shape: tuple[int, ...]) -> Stored:
@@ -89,6 +130,14 @@ class Layers:
         self.unread.discard(found.key)
         return found
 
+    def check_all_read(self, spare: str = "") -> None:
+        """`spare` is a pattern for the tensors that may be left."""
+        if left := sorted(key for key in self.unread if not re.fullmatch(spare, key)):
+            raise Error(
+                f"it has tensors that its architecture does not use, such as {left[0]}. "
+                "Check that config.json and the weights are of one model."
+            )
+
     def _weight(self, key: str, shape: tuple[int, ...], read: Callable[[], np.ndarray] | None = None) -> ir.Value:
         if key not in self._values:
             self.store.add(key, read or self.stored(key, shape).read)
@@ -98,6 +147,11 @@ class Layers:
     def embed(self, name: str, ids: ir.Value, rows: int, width: int) -> ir.Value:
         return node(name, "Gather", self._weight(f"{name}.weight", (rows, width)), ids, shape=(*shape_of(ids), width))
 
+    def row(self, name: str, rows: int, width: int) -> ir.Value:
+        """The first of a table."""
+        table = self.stored(f"{name}.weight", (rows, width))
+        return self._weight(f"{name}.weight", (width,), lambda: table.read()[0])
+
     def _product(self, name: str, x: ir.Value, weight: ir.Value, bias: ir.Value | None) -> ir.Value:
         product = node(name, "MatMul", x, weight, shape=(*shape_of(x)[:-1], width_of(weight)))
         return product if bias is None else node(f"{name}/Add", "Add", product, bias)
@@ -105,8 +159,14 @@ class Layers:
     def linear(self, name: str, x: ir.Value, width: int, bias: bool = False, *, like: str = "") -> ir.Value:
         """With `like`, it has that layer's weight."""
         weight = self._weight(f"{like or name}.weight", (width, width_of(x)))
-        turned = _named(f"{name}/Transpose", lambda: transpose(weight, (1, 0)))
-        return self._product(name, x, turned, self._weight(f"{name}.bias", (width,)) if bias else None)
+        weight = turned(f"{name}/Transpose", weight, (1, 0))
+        return self._product(name, x, weight, self._weight(f"{name}.bias", (width,)) if bias else None)
+
+    def dense(self, name: str, x: ir.Value, width: int, bias: bool = True) -> ir.Value:
+        """A linear layer whose weight is kept as [inputs, outputs], so that passes can scale its channels."""
+        stored = self.stored(f"{name}.weight", (width, width_of(x)))
+        weight = self._weight(f"{name}.weight", (width_of(x), width), lambda: np.ascontiguousarray(stored.read().T))
+        return self._product(name, x, weight, self._weight(f"{name}.bias", (width,)) if bias else None)
 
     def conv1d(self, name: str, x: ir.Value, width: int, parts: Sequence[str] = ("",)) -> list[ir.Value]:
         """GPT-2's linear layer, whose weight is [inputs, outputs]. Each of its `parts` becomes a layer."""

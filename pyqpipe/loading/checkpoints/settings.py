@@ -1,4 +1,4 @@
-"""The settings in a config.json. Each is honoured, known to have no effect, refused, or named in a notice."""
+"""The settings in a checkpoint's file. Each is honoured, known to have no effect, refused, or named in a notice."""
 
 import json
 import math
@@ -13,12 +13,21 @@ _HARMLESS = re.compile(
     r"_.*|.*_(token_id|pdrop|dropout|version)|summary_.*|.*dtype|id2label|label2id|initializer_range|use_cache|n_ctx"
     r"|task_specific_params|pretraining_tp|reorder_and_upcast_attn|is_llama_config|transformers\.js_config"
     r"|gradient_checkpointing|n_special|predict_special_tokens|max_window_layers"
+    r"|(.*_)?dropout(_prob)?|output_(past|attentions|hidden_states)|finetuning_task|tie_weights_|tie_word_embeddings"
+    r"|sinusoidal_pos_embds|directionality|pooler_.*|chunk_size_feed_forward|problem_type|num_labels|return_dict"
 )
 
 
 class Settings:
-    def __init__(self, fields: Mapping[str, Any], prefix: str = "") -> None:
-        self._fields, self._prefix, self._read = fields, prefix, set[str]()
+    def __init__(self, fields: Mapping[str, Any], prefix: str = "", *, file: str = "config.json") -> None:
+        self._fields, self._prefix, self._file, self._read = fields, prefix, file, set[str]()
+
+    def __contains__(self, name: str) -> bool:
+        return self._fields.get(name) is not None
+
+    def ignore(self, *names: str) -> None:
+        """For settings that have no effect here, or that are read later."""
+        self._read.update(names)
 
     def get(self, name: str, default: Any = None) -> Any:
         """`default` is for a setting that is left out. One that is null stays None."""
@@ -27,9 +36,9 @@ class Settings:
 
     def refusal(self, name: str, remedy: str) -> Error:
         if name not in self._fields:
-            return Error(f"config.json lacks {self._prefix}{name}. {remedy}")
+            return Error(f"{self._file} lacks {self._prefix}{name}. {remedy}")
         value = json.dumps(self._fields[name])[:80]
-        return Error(f"config.json sets {self._prefix}{name} to {value}, which pyqpipe cannot honour. {remedy}")
+        return Error(f"{self._file} sets {self._prefix}{name} to {value}, which pyqpipe cannot honour. {remedy}")
 
     def number(self, name: str, default: float | None = None) -> float:
         value = default if self.get(name) is None else self.get(name)
@@ -61,3 +70,9 @@ class Settings:
     def unread(self) -> list[str]:
         names = (name for name, value in self._fields.items() if name not in self._read and value is not None)
         return [name for name in names if not _HARMLESS.fullmatch(name)]
+
+    def refuse_unread(self) -> None:
+        """For a file of which every setting may change the answers."""
+        for name, value in self._fields.items():
+            if name not in self._read and not name.startswith("_") and value not in (None, {}, []):
+                raise self.refusal(name, "Give a checkpoint without it.")

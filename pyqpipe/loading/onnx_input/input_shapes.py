@@ -39,17 +39,19 @@ def _declared(dim: int | ir.SymbolicDim) -> int | ir.SymbolicDim | None:
     return None if unknown else dim
 
 
-def _sizes(name: str, requested: Sequence[int]) -> list[int]:
+def _sizes(name: str, requested: Sequence[int]) -> list[int | ir.SymbolicDim]:
+    """A symbol leaves its dimension as it was declared."""
+    sizes: list[int | ir.SymbolicDim]
     try:
-        sizes = [operator.index(size) for size in requested]
+        sizes = [size if isinstance(size, ir.SymbolicDim) else operator.index(size) for size in requested]
     except TypeError:
         sizes = [-1]
-    if any(not 0 <= size < 2**63 for size in sizes):
+    if any(isinstance(size, int) and not 0 <= size < 2**63 for size in sizes):
         raise Error(f"the shape given for {name!r}, {requested!r}, is not a list of sizes. Write it like (1, 128).")
     return sizes
 
 
-def _fix(value: ir.Value, sizes: list[int], fixed: dict[str, tuple[int, str]]) -> None:
+def _fix(value: ir.Value, sizes: list[int | ir.SymbolicDim], fixed: dict[str, tuple[int, str]]) -> None:
     """Set the shape of `value`, and record in `fixed` the size of each name and the input that gave it."""
     name, declared = str(value.name), value.shape
     if declared is not None:
@@ -58,7 +60,9 @@ def _fix(value: ir.Value, sizes: list[int], fixed: dict[str, tuple[int, str]]) -
                 f"the input {name!r} has the shape {declared}. Give {len(declared)} dimensions, not {len(sizes)}."
             )
         for axis, (dim, size) in enumerate(zip(declared, sizes, strict=True)):
-            if isinstance(dim, int):
+            if isinstance(size, ir.SymbolicDim):
+                sizes[axis] = dim
+            elif isinstance(dim, int):
                 if dim != size:
                     raise Error(
                         f"dimension {axis} of the input {name!r} is fixed at {dim}, so it cannot be {size}. "

@@ -1,6 +1,5 @@
 """A language model's cache on its device, and the calls that fill it."""
 
-import gzip
 import json
 import math
 
@@ -9,7 +8,6 @@ import numpy as np
 from pyqpipe.session.compiled import IREE_ERRORS, Compiled, iree_reason
 from pyqpipe.session.device_arrays import DeviceArray
 from pyqpipe.session.language import LANGUAGE, Language
-from pyqpipe.session.module_files import read_part
 from pyqpipe.session.session import Session
 from pyqpipe.support.files import StrPath
 from qpipe_dialect.errors import Error
@@ -28,10 +26,6 @@ class CachingSession(Session):
         self._cache, self.language = json.loads(cache), Language.from_json(language)
         self._layers: list[DeviceArray] = []
         self._held: list[int] = []  # the tokens whose keys and values those hold
-
-    def attached(self, name: str) -> bytes | None:
-        content = read_part(self._loaded.memory, f"{name}.gz")
-        return content and gzip.decompress(content)
 
     @property
     def cache_bytes(self) -> int:

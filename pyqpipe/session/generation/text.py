@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 from pyqpipe.session.language import Language
+from pyqpipe.session.tokenizing import check_unicode, open_tokenizer
 from pyqpipe.support.extras import require
 from qpipe_dialect.errors import Error
 
@@ -52,18 +53,10 @@ def render_chat(language: Language, messages: Sequence[Mapping[str, Any]]) -> st
 
 class Tokenizer:
     def __init__(self, content: bytes) -> None:
-        library = require("tokenizers", "text", "Generating text")
-        try:
-            parsed = library.Tokenizer.from_str(content.decode())
-            self._library = parsed.compile() if hasattr(parsed, "compile") else parsed  # from version 1 on
-        except Exception as error:  # It raises nothing more specific.
-            raise Error(f"The model's tokenizer cannot be read: {str(error)[:200]}. Upgrade tokenizers.") from None
+        self._library = open_tokenizer(content.decode())
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise Error(f"The prompt is not valid Unicode, at character {error.start}. Give it as UTF-8.") from None
+        check_unicode(text)
         return list(self._library.encode(text, add_special_tokens=add_special_tokens).ids)
 
     def stream(self, earlier: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:

@@ -45,7 +45,7 @@ def report(folder):
 def test_float_is_measured_beside_compressed(report):
     small, full = report["timings"]
     assert (small["name"], full["name"], report["threads"], report["shapes"]) == ("model", "float", 2, {"x": [4, 64]})
-    for each in (small, full):
+    for each in (small, full, report["onnx_runtime"]):
         assert 0 < each["fastest_tenth_ms"] <= each["median_ms"] <= each["slowest_tenth_ms"]
         assert min(each["samples_per_second"], each["load_ms"], each["file_bytes"]) > 0
         assert each["calls"] >= 5

@@ -8,7 +8,6 @@ import pyqpipe
 from checkpoints import config_of, write_checkpoint
 from models import Net, snr
 from pyqpipe.samples import Batch, read_samples
-from pyqpipe.samples.text import for_model
 from pyqpipe.simulation.onnx_runtime import simulate
 from pyqpipe.simulation.stepper import Stepper
 from pyqpipe.simulation.tokens import Predictions
@@ -29,7 +28,7 @@ def language(tmp_path_factory):
 
 
 def windows(model, source):
-    samples = read_samples(for_model(source, model), model.signature.inputs)
+    samples = read_samples(source, model)
     return [batch.inputs["input_ids"][0].tolist() for batch in samples], samples.notices
 
 

@@ -50,14 +50,17 @@ def test_a_name_downloads_only_what_is_read(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     assert pyqpipe.load("hf:owner/name-0.5B@v1").signature.outputs[0].shape == (1, "tokens", 261)
     assert {each[:2] for each in asked} == {("owner/name-0.5B", "v1")}
-    assert asked[-1][2] == ["model-0.safetensors", "model-1.safetensors"]
+    assert asked[-1][2] == ["config.json", "model-0.safetensors", "model-1.safetensors"]
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gemma2"}, 'model_type to "gemma2".*gpt2, llama, mistral'),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        (
+            {"model_type": "gemma2", "architectures": ["Gemma2ForCausalLM"]},
+            'model_type to "gemma2".*gpt2, llama, mistral',
+        ),
+        ({"architectures": ["LlamaForMultipleChoice"]}, "LlamaForMultipleChoice"),
         ({"hidden_act": "xielu"}, 'hidden_act to "xielu"'),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, 'rope_scaling.type to "dynamic"'),
         ({"rope_scaling": {"rope_type": "linear", "factor": 2, "mrope_section": [1]}}, "rope_scaling.mrope_section"),

@@ -37,6 +37,21 @@ def test_a_module_keeps_its_names_and_its_state():
         np.testing.assert_allclose(array, tensor.detach(), atol=1e-6)
 
 
+def test_nodes_and_weights_have_their_modules_names():
+    nn = torch.nn
+    net = nn.Sequential(nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4)), nn.Linear(6, 30), nn.Linear(30, 2)).eval()
+    model = pyqpipe.load(net, example_inputs=torch.zeros(1, 3, 8, 8))
+    assert {each.name: each.consumers for each in pyqpipe.inspect(model).weights if each.shape[1:]} == {
+        "0.0.weight": (("Conv", "0.0"),),
+        "1.weight": (("MatMul", "1"),),
+        "2.weight": (("MatMul", "2"),),
+    }
+    for name, halved in ("1", {"1.weight"}), ("node_MatMul*", {"1.weight", "2.weight"}):  # as the exporter has it
+        recipe = pyqpipe.Recipe(overrides=[{"name": name, "weights": {"method": "float16", "min_size": 0}}])
+        weights = pyqpipe.inspect(pyqpipe.compress(model, recipe)).weights
+        assert {each.name for each in weights if "16" in each.encoding} == halved
+
+
 def test_a_pt2_file_is_for_the_api_alone(tmp_path):
     net, x, path = torch.nn.Linear(4, 3), torch.randn(2, 4), tmp_path / "model.pt2"
     torch.export.save(torch.export.export(net, (x,)), path)

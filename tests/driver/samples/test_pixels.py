@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from pyqpipe import Error
-from pyqpipe.samples.pixels import open_image
+from pyqpipe.session.answering.pixels import open_image
 
 Image = pytest.importorskip("PIL.Image", reason="Pillow is not installed")
 
