@@ -147,9 +147,8 @@ def _bisect(action, cases, target):
     found = {}
     for part in filter(None, parts):
         found |= zip(part, _bisect(action, [cases[index] for index in part], target), strict=True)
-    is_recoverable = outcome.detail.startswith("iree-compile")
     # The group is a valid model too, so its failure counts.
-    if all(verdict.kind == RIGHT for verdict in found.values()) and not is_recoverable:
+    if all(verdict.kind == RIGHT for verdict in found.values()):
         others = " ".join(case.name for case in cases)
         found[named[0] if named else 0] = Verdict(outcome.kind, f"only in one model of {others}: {outcome.detail}")
     return [found[index] for index in everyone]
