@@ -44,6 +44,10 @@ class ContractionKernel(Kernel):
     in_place: bool = False  # scratch memory holds each row's addresses, not a copy of it
 
     @property
+    def packed(self) -> range:
+        return range(1, 1 + self.weight_buffers)
+
+    @property
     def block_rows(self) -> int:
         return self.tile_rows * self.tiles
 

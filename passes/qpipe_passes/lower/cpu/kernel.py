@@ -52,6 +52,11 @@ class Kernel:
     name: ClassVar[str]
     isa: Isa
 
+    @property
+    def packed(self) -> range:
+        """The inputs whose sizes the code does not depend on."""
+        return range(0)
+
     def emit(self, inputs: list[Buffer], outputs: list[Buffer], scratch: Any) -> None:
         raise NotImplementedError
 
@@ -78,7 +83,8 @@ class Kernel:
                 round_up(scratch, CACHE_LINE) if isinstance(scratch, Expr) else 1 << max(14, (scratch - 1).bit_length())
             )
             results.append(((workgroups, size), np.dtype(np.int8)))
-        layouts = [*((each.shape, each.dtype) for each in inputs), *results]
+        shapes = (() if number in self.packed else each.shape for number, each in enumerate(inputs))
+        layouts = [*zip(shapes, (each.dtype for each in inputs), strict=True), *results]
         blank, words = codings.take_out(self)
         numbers = [*(size for shape, _ in layouts for size in dynamic_sizes(shape)), *map(index, words)]
 
