@@ -20,7 +20,7 @@ from qpipe_passes.lower.cpu.isa import FLOAT, Dot, Isa
 from qpipe_passes.lower.cpu.kernel import Kernel, share
 from qpipe_passes.lower.cpu.memory import Buffer
 from qpipe_passes.lower.cpu.results import finished
-from qpipe_passes.lower.cpu.vectors import transposed
+from qpipe_passes.lower.cpu.vectors import joined, transposed
 from qpipe_passes.lower.expr import (
     Expr,
     Index,
@@ -77,7 +77,7 @@ class _Panel:
 
         totals = fold(0, depth, 1, [constant(0, self.dot.accumulator, lanes)] * (rows * self.width // lanes), advance)
         if self.width > lanes:
-            totals = [low.shuffle(range(self.width), high) for low, high in zip(totals[::2], totals[1::2], strict=True)]
+            totals = [joined(totals[at : at + 2]) for at in range(0, len(totals), 2)]
         return [total.astype(np.float32) for total in totals]
 
     def _score(self, first: Expr, count: Expr, largest: Expr) -> Expr:

@@ -17,7 +17,7 @@ from qpipe_passes.lower.cpu.kernel import Kernel
 from qpipe_passes.lower.cpu.loader import Loader
 from qpipe_passes.lower.cpu.memory import CACHE_LINE, Buffer, on_stack
 from qpipe_passes.lower.cpu.panels import Accumulators, Panels, Tile
-from qpipe_passes.lower.cpu.results import store_results
+from qpipe_passes.lower.cpu.results import rows_at_once, store_rows
 from qpipe_passes.lower.cpu.shares import slabs
 from qpipe_passes.lower.cpu.tiling import FEW_ROWS
 from qpipe_passes.lower.expr import Expr, Index, ceil_div, constant, minimum, product, round_up, select
@@ -133,15 +133,18 @@ class ContractionKernel(Kernel):
             column = column_of(group, panel)
             own_extras = [extra + group * self.columns for extra in extras] if self.batched else extras
 
+            def of_row(row: Expr) -> dict[Step, Expr]:
+                found = epilogue.row_parameters(run_time, result, top + first + row)
+                if epilogue.ADD_ROW_SUMS in self.steps:
+                    found[epilogue.ADD_ROW_SUMS] = self._row(scratch, first + row).view(np.int32)[self.panels.row_words]
+                return found
+
             def finish(lanes: int) -> None:
-                with for_(0, count) as row:
-                    of_row = epilogue.row_parameters(run_time, result, top + first + row)
-                    if epilogue.ADD_ROW_SUMS in self.steps:
-                        of_row[epilogue.ADD_ROW_SUMS] = self._row(scratch, first + row).view(np.int32)[
-                            self.panels.row_words
-                        ]
-                    values = totals.load(row * width, lanes)
-                    store_results(self.isa, values, self.steps, own_extras, result, top + first + row, column, of_row)
+                together = 1 if isinstance(count, int) else rows_at_once(self.isa, lanes)
+                with for_(0, count, together) as row:
+                    own = [row, *(minimum(row + later, count - 1) for later in range(1, together))]
+                    values, places = [totals.load(at * width, lanes) for at in own], [top + first + at for at in own]
+                    store_rows(self.isa, values, self.steps, own_extras, result, places, column, [*map(of_row, own)])
 
             rest = self.columns % width
             branch(not rest or (panels > 1 and panel < panels - 1), lambda: finish(width), lambda: finish(rest))

@@ -8,6 +8,7 @@ from qpipe_dialect.records import Quantization, Step
 from qpipe_passes.lower import epilogue
 from qpipe_passes.lower.cpu.isa import Isa
 from qpipe_passes.lower.cpu.memory import Buffer
+from qpipe_passes.lower.cpu.vectors import joined
 from qpipe_passes.lower.expr import Expr, Index, constant, intrinsic, matched, minimum
 
 _PACKED = 4  # vectors of floats that make one of bytes
@@ -68,6 +69,31 @@ def store_results(
     of_row: Mapping[Step, Expr] | None = None,
 ) -> None:
     """For adjacent channels of one row."""
-    at = row * result.shape[-1] + column
-    operands = [extra.load(column if len(extra.shape) == 1 else at, totals.lanes) for extra in extras]
-    result[at] = finished(isa, totals, steps, operands, of_row)
+    store_rows(isa, [totals], steps, extras, result, [row], column, [of_row or {}])
+
+
+def rows_at_once(isa: Isa, lanes: int) -> int:
+    """An epilogue is one long chain of instructions, and it takes four vectors to keep the processor busy."""
+    return {isa.lanes: _PACKED, 2 * isa.lanes: 2}.get(lanes, 1)
+
+
+def store_rows(
+    isa: Isa,
+    totals: Sequence[Expr],
+    steps: Sequence[Step],
+    extras: Sequence[Buffer],
+    result: Buffer,
+    rows: Sequence[Expr],
+    column: Index,
+    of_rows: Sequence[Mapping[Step, Expr]],
+) -> None:
+    """The same for several rows, which may repeat."""
+    lanes, starts = totals[0].lanes or 1, [row * result.shape[-1] + column for row in rows]
+    operands = [
+        joined([extra.load(column if len(extra.shape) == 1 else at, totals[0].lanes) for at in starts])
+        for extra in extras
+    ]
+    of_row = {step: joined([each[step].broadcast(totals[0].lanes) for each in of_rows]) for step in of_rows[0]}
+    values = finished(isa, joined(totals), steps, operands, of_row)
+    for number, at in enumerate(starts):
+        result[at] = values if len(rows) == 1 else values.shuffle(range(number * lanes, (number + 1) * lanes))

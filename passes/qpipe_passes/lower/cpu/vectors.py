@@ -19,3 +19,11 @@ def transposed(rows: Sequence[Expr]) -> list[Expr]:
     for apart in (4, 8)[: size // 8]:
         rows = exchanged(rows, apart, [lane // 4 * 8 + lane % 4 for lane in lanes], 4)
     return rows
+
+
+def joined(vectors: Sequence[Expr]) -> Expr:
+    """Of 1, 2, 4 or more equal vectors."""
+    if len(vectors) == 1:
+        return vectors[0]
+    first, second = joined(vectors[: len(vectors) // 2]), joined(vectors[len(vectors) // 2 :])
+    return first.shuffle(range(2 * (first.lanes or 0)), second)

@@ -20,7 +20,7 @@ from qpipe_passes.lower.cpu.kernel import Kernel
 from qpipe_passes.lower.cpu.loader import Loader
 from qpipe_passes.lower.cpu.memory import CACHE_LINE, Buffer, on_stack
 from qpipe_passes.lower.cpu.panels import Panels, Tile
-from qpipe_passes.lower.cpu.results import store_results
+from qpipe_passes.lower.cpu.results import rows_at_once, store_rows
 from qpipe_passes.lower.cpu.shares import slabs
 from qpipe_passes.lower.expr import Expr, Index, ceil_div, minimum, product, ravel, round_up, unravel
 from qpipe_passes.lower.matrices import Int8Weights, Weights
@@ -156,15 +156,14 @@ class WinogradKernel(Kernel):
         loader.write(padding, self._channels, None, self.zero_point)
 
         def store(patch: Expr, panel: Expr, lanes: int) -> None:
-            batch, *corner = unravel(patch, grid)
-            top, left = (at * _RESULTS for at in corner)
-            with (
-                for_(0, minimum(result.shape[1] - top, _RESULTS)) as down,
-                for_(0, minimum(result.shape[2] - left, _RESULTS)) as across,
-            ):
-                row = ravel((batch, top + down, left + across), result.shape[:3])
-                values = totals.load((down * _RESULTS + across) * width, lanes)
-                store_results(self.isa, values, self.steps, extras, result, row, panel * width)
+            batch, *place = unravel(patch, grid)
+            top, left = (at * _RESULTS for at in place)
+            together, last = rows_at_once(self.isa, lanes), minimum(result.shape[2] - left, _RESULTS) - 1
+            with for_(0, minimum(result.shape[1] - top, _RESULTS)) as down, for_(0, last + 1, together) as across:
+                own, corner = [minimum(across + at, last) for at in range(together)], (batch, top + down, left)
+                values = [totals.load((down * _RESULTS + at) * width, lanes) for at in own]
+                rows = [ravel(corner, result.shape[:3]) + at for at in own]
+                store_rows(self.isa, values, self.steps, extras, result, rows, panel * width, [{}] * together)
 
         with slabs(ceil_div(count, self.tile_rows), self.tiles, 1, panels) as slab:
             first, (start, stop) = slab.first * self.tile_rows, slab.needed
