@@ -44,6 +44,7 @@ class Conv(Convolution): ...
 
 
 class ConvTranspose(Convolution):
+    output_padding = Ints(())
     output_shape = Ints(())
 
 
@@ -257,6 +258,7 @@ class Pad(OnnxOp):
 
 
 class Resize(OnnxOp):
+    axes = Ints(())
     mode = Attribute("nearest")
     coordinate_transformation_mode = Attribute("half_pixel")
 

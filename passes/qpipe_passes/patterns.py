@@ -81,18 +81,27 @@ def window_of(op: onnx_ops.Windowed, sizes: tuple[int, ...]) -> Window | None:
     return Window(sizes, strides, dilations, pads[:rank], pads[rank:])
 
 
+def _can_move(weight: ir.Value, needs_zeros: bool) -> bool:
+    """Whether the taps of a weight share their parameters. A table need not have an entry of 0."""
+    match op := producer(weight):
+        case weight_ops.AffineDequantize():
+            return set(shape_of(op.scale)[2:]) == {1} and _can_move(op.codes, needs_zeros)
+        case weight_ops.LutToDense() if not needs_zeros:
+            return set(shape_of(op.table)[2:-2]) == {1} and op.vector_length == 1 and _can_move(op.indices, False)
+    return isinstance(op, ops.Weight)
+
+
 def _why_not_rearranged(op: onnx_ops.ConvTranspose) -> str | None:
     """A transposed convolution runs as a plain one, on a rearranged weight."""
     weight, bias = op.weight, op.bias
-    if None in shape_of(op.input)[2:] + shape_of(op.result)[1:]:
-        return "a transposed convolution needs fixed sizes; give them with --shape"
-    if window_of(op, static_shape(weight)[2:]) is None or op.output_shape:
+    if (window := window_of(op, static_shape(weight)[2:])) is None or op.output_shape:
         return "its padding comes from auto_pad or output_shape"
     if bias is not None and not is_constant(bias):
         return "its bias is computed at run time"
-    if integer_form(weight, 1) or isinstance(producer(weight), ops.Weight | weight_ops.Cast):
+    if integer_form(weight, 1) or isinstance(producer(weight), ops.Weight | weight_ops.Cast | onnx_ops.Constant):
         return None
-    return "its weight has blocks or float tables, which cannot be rearranged"
+    has_gaps = set(window.dilations) != {1} or any(map(operator.mod, window.sizes, window.strides))
+    return None if op.group == 1 and _can_move(weight, has_gaps) else "its weight's encoding cannot be rearranged"
 
 
 def why_not_fused(op: onnx_ops.Contraction) -> str | None:
@@ -206,11 +215,11 @@ def follow(
     return tuple(links)
 
 
-def find_contractions(program: Program) -> list[Contraction]:
-    """In program order. Where two could take in the same Add, the later one does."""
+def find_contractions(program: Program, *, nested: bool = False) -> list[Contraction]:
+    """In program order, and `nested` inside If and Loop too. Of two that could take in one Add, the later one does."""
     found: list[Contraction] = []
     taken: set[ir.OpView] = set()
-    for op in reversed(program.ops()):
+    for op in reversed(program.all_ops() if nested else program.ops()):
         if not isinstance(op, onnx_ops.Contraction) or why_not_fused(op):
             continue
         has_residual = op.bias is not None and isinstance(op, onnx_ops.Gemm) and bias_vector(program, op) is None

@@ -32,9 +32,13 @@ _Result = TypeVar("_Result")
 def walk(block: ir.Block) -> Iterator[ir.OpView]:
     for op in list(block):
         yield view(op)
-        for region in op.regions:
-            for inner in region:
+        for number in range(len(regions := op.regions)):  # An iterator's end costs the bindings an exception.
+            for inner in regions[number]:
                 yield from walk(inner)
+
+
+def is_used(value: ir.Value) -> bool:
+    return next(iter(value.uses), None) is not None
 
 
 def named(root: ir.Operation, *names: str) -> list[ir.Operation]:
@@ -193,7 +197,7 @@ class Program:
         """Removes the ops whose results nothing uses, and the tensors that no op reads."""
         keys = {*keep, *read(self.module, PARAMETERS, ()), *read(self.module, ATTACHED, {}).values()}
         for op in reversed(self.all_ops()):
-            if len(op.results) and not any(True for result in op.results for _ in result.uses):
+            if (count := len(results := op.results)) and not any(is_used(results[at]) for at in range(count)):
                 op.erase()
             elif isinstance(op, ops.Weight):
                 keys.add(op.key)

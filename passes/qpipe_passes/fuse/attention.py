@@ -106,6 +106,6 @@ class FuseAttention(Pass):
     name = "fuse-attention"
 
     def __call__(self, program: Program) -> None:
-        for op in program.ops():
+        for op in program.all_ops():
             if pattern := match_attention(program, op):
                 _fuse(pattern)

@@ -124,7 +124,7 @@ class FuseContractions(Pass):
     name = "fuse-contractions"
 
     def __call__(self, program: Program) -> None:
-        found = [(each, closed(each)) for each in find_contractions(program)]
+        found = [(each, closed(each)) for each in find_contractions(program, nested=True)]
         replacements = []  # made at the end, since the patterns hold on to the old values
         for contraction, links in found:
             op = contraction.op

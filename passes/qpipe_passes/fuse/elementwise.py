@@ -46,7 +46,7 @@ class FuseElementwise(Pass):
 
     def __call__(self, program: Program) -> None:
         taken: set[ir.OpView] = set()
-        for op in program.ops():
+        for op in program.all_ops():
             sources = [value for value in op.operands if codes_of(value)[1] and shape_of(value)]
             if not sources or op in taken or not (links := _links(program, op, sources[0], taken)):
                 continue

@@ -15,7 +15,7 @@ class FuseGather(Pass):
     name = "fuse-gather"
 
     def __call__(self, program: Program) -> None:
-        for op in program.ops():
+        for op in program.all_ops():
             if isinstance(op, onnx_ops.Gather) and weight_axes(op, 0) and isinstance(producer(op.input), ops.CONSTEXPR):
                 with before(op):
                     replace(op.result, ops.Gather(op.input, op.indices, op.result.type).output)

@@ -63,7 +63,7 @@ class FuseLayerNorm(Pass):
     name = "fuse-layer-norm"
 
     def __call__(self, program: Program) -> None:
-        for op in program.ops():
+        for op in program.all_ops():
             if not (norm := _layer_norm(op) or _rms_norm(program, op)) or not is_float32(op.result):
                 continue
             shape, scale, bias = shape_of(norm.input), norm.scale, norm.bias

@@ -23,9 +23,9 @@ class MoveCodes(Pass):
 
     def __call__(self, program: Program) -> None:
         # Found first, since an op that has been moved past keeps its uses until the sweep.
-        movers = (op for op in program.ops() if moved_operands(op) and not isinstance(op, _COSTLIER_ABOVE))
+        movers = (op for op in program.all_ops() if moved_operands(op) and not isinstance(op, _COSTLIER_ABOVE))
         passable = {op for op in movers if only_user(op.result) is not None}
-        pending = [op for op in program.ops() if isinstance(op, ops.Quantize)]
+        pending = [op for op in program.all_ops() if isinstance(op, ops.Quantize)]
         while pending:
             op = pending.pop()
             quantization, mover = op.quantization, producer(op.input)

@@ -17,7 +17,7 @@ class FusePools(Pass):
     name = "fuse-pools"
 
     def __call__(self, program: Program) -> None:
-        for op in program.ops():
+        for op in program.all_ops():
             if not isinstance(op, onnx_ops.MaxPool):
                 continue
             source, result, window = shape_of(op.input), shape_of(op.results[0]), pool_window(op)

@@ -16,7 +16,7 @@ class FuseProducts(Pass):
     name = "fuse-products"
 
     def __call__(self, program: Program) -> None:
-        for op in filter(is_product, program.ops()):
+        for op in filter(is_product, program.all_ops()):
             codes, quantizations = zip(*map(codes_of, op.operands), strict=True)
             if not all(quantizations):
                 continue

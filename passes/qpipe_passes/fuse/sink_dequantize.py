@@ -21,7 +21,7 @@ class SinkDequantize(Pass):
     name = "sink-dequantize"
 
     def __call__(self, program: Program) -> None:
-        for op in program.ops():
+        for op in program.all_ops():
             if not (moved := moved_operands(op)):
                 continue
             (codes, quantizations), first = zip(*map(codes_of, moved), strict=True), producer(moved[0])

@@ -5,6 +5,7 @@ its result. So a network of convolutions stays channels-last from its first laye
 """
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,6 +22,7 @@ from qpipe_passes.graph import (
     literal,
     node_name,
     onnx_op,
+    operand,
     producer,
     rebuild,
     replace,
@@ -30,6 +32,7 @@ from qpipe_passes.program import Program
 
 Order = tuple[int, ...]
 _ANY_ORDER = onnx_ops.Elementwise | onnx_ops.Concat | ops.Quantize | ops.Dequantize
+_ALONG_AXES = onnx_ops.Resize | onnx_ops.Pad | onnx_ops.Slice
 
 
 def _pending(value: ir.Value) -> onnx_ops.Transpose | None:
@@ -42,9 +45,21 @@ def _type_before(value: ir.Value, order: Order) -> ir.Type:
     return tensor_type([shape_of(value)[axis] for axis in inverse(order)], dtype_of(value))
 
 
+def _wanted_orders(program: Program) -> set[tuple[ir.Value, Order]]:
+    """The values that lead to the inverse of a transpose by that order, through ops that it can sink past."""
+    wanted: dict[ir.Value, set[Order]] = defaultdict(set)
+    for op in reversed(program.all_ops()):
+        if isinstance(op, onnx_ops.Transpose):
+            wanted[op.input].add(inverse(op.order))
+        elif isinstance(op, _ANY_ORDER | _ALONG_AXES | onnx_ops.Split):
+            for value in op.operands:
+                wanted[value].update(*(wanted[result] for result in op.results))
+    return {(value, order) for value, orders in wanted.items() for order in orders}
+
+
 class _Sinker:
-    def __init__(self, program: Program) -> None:
-        self.program = program
+    def __init__(self, program: Program, wanted: set[tuple[ir.Value, Order]]) -> None:
+        self.program, self.wanted = program, wanted
         self.made: dict[tuple[ir.Value, Order], ir.Value] = {}
         self.constants: dict[tuple[ir.Value, Order], ir.Value] = {}
 
@@ -55,8 +70,14 @@ class _Sinker:
             self.made[value, order] = transpose(value, order)
         return self.made[value, order]
 
+    def saves_a_copy(self, op: ir.OpView, order: Order) -> bool:
+        """Whether to transpose one operand, and so neither the others nor the result."""
+        tensors = [value for value in op.operands if is_tensor(value) and not is_constant(value)]
+        others = [value for value in tensors if not (earlier := _pending(value)) or earlier.order != order]
+        return (op.result, order) in self.wanted and len(others) == 1 and len(tensors) == len(op.operands)
+
     def operand_before(self, op: ir.OpView, value: ir.Value, order: Order) -> ir.Value | None:
-        """`value` in the order from before the transpose, if that takes no new copy of a large tensor."""
+        """`value` in the order from before the transpose, unless that takes a copy that saves none."""
         if not is_tensor(value) or not shape_of(value):
             return value
         if (earlier := _pending(value)) and earlier.order == order:
@@ -67,7 +88,8 @@ class _Sinker:
                 array = array.reshape((1,) * (len(order) - array.ndim) + array.shape).transpose(inverse(order))
                 self.constants[value, order] = self.program.weight(f"{node_name(op)}.operand", array)
             return self.constants[value, order]
-        if len(shape_of(value)) == len(order) and sum(size != 1 for size in shape_of(value)[1:]) <= 1:
+        is_small = sum(size != 1 for size in shape_of(value)[1:]) <= 1
+        if len(shape_of(value)) == len(order) and (is_small or self.saves_a_copy(op, order)):
             return self.transposed(value, inverse(order))
         return None
 
@@ -107,6 +129,22 @@ class _Sinker:
         sizes = literal(np.array([-1 if size is None else size for size in shape]))
         return transpose(onnx_op("Reshape", [earlier.input, sizes], tensor_type(shape, dtype_of(op.result))), (0, 2, 1))
 
+    def along_axes(self, op: ir.OpView, earlier: onnx_ops.Transpose) -> ir.Value | None:
+        """For an op that is told which axes its lists are for."""
+        order, operands = earlier.order, [earlier.input, *list(op.operands)[1:]]
+        if isinstance(op, onnx_ops.Resize):
+            moved = rebuild(op, operands, [_type_before(op.result, order)])
+            moved.axes = tuple(order[axis] for axis in op.axes or range(len(order)))
+            return transpose(moved.result, order)
+        count = len(order) if isinstance(op, onnx_ops.Pad) else shape_of(op.operands[1])[0]
+        axes = np.arange(count or 0) if (given := operand(op, 3)) is None else self.program.constant(given)
+        if axes is None or not axes.size or not -len(order) <= axes.min() <= axes.max() < len(order):
+            return None
+        if len(operands) == 2:  # a Pad's value
+            operands.append(literal(np.zeros((), dtype_of(op.result))))
+        operands[3:4] = [literal(np.array(order)[axes])]
+        return transpose(rebuild(op, operands, [_type_before(op.result, order)]).result, order)
+
     def run_time_scales(self, op: ops.DynamicQuantize | ops.DynamicDequantize) -> None:
         """The parameters belong to the first axes, so a transpose that leaves those alone can pass."""
         earlier, leading = _pending(op.operands[0]), len(shape_of(op.scale))
@@ -136,6 +174,8 @@ class _Sinker:
             return self.elementwise(op, earlier.order)
         if isinstance(op, onnx_ops.ReduceMean | onnx_ops.GlobalAveragePool):
             return self.mean(op, earlier)
+        if isinstance(op, _ALONG_AXES) and earlier.result == op.input:
+            return self.along_axes(op, earlier)
         if isinstance(op, onnx_ops.Reshape) and earlier.result == op.input:
             return self.merged(op, earlier)
         return None
@@ -146,8 +186,10 @@ class CancelTransposes(Pass):
     name = "cancel-transposes"
 
     def __call__(self, program: Program) -> None:
-        sinker = _Sinker(program)
-        for op in program.ops():
+        wanted = _wanted_orders(program)
+        sinkers: dict[ir.Block, _Sinker] = defaultdict(lambda: _Sinker(program, wanted))  # no branch sees another's ops
+        for op in program.all_ops():
+            sinker = sinkers[op.operation.block]
             with before(op):
                 if isinstance(op, ops.DynamicQuantize | ops.DynamicDequantize):
                     sinker.run_time_scales(op)

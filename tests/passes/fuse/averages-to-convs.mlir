@@ -36,9 +36,17 @@ func.func @a_pool_whose_count_varies_stays(%codes: !codes) -> !image {
   return %y : !image
 }
 
-// CHECK-LABEL: @so_does_a_pool_of_floats(
-func.func @so_does_a_pool_of_floats(%x: !image) -> !point {
+// CHECK-LABEL: @so_does_a_global_pool_of_floats(
+func.func @so_does_a_global_pool_of_floats(%x: !image) -> !point {
   // CHECK-NEXT: "onnx.GlobalAveragePool"(%arg0)
   %y = torch.operator "onnx.GlobalAveragePool"(%x) : (!image) -> !point
   return %y : !point
+}
+
+// CHECK-LABEL: @a_window_of_floats(
+func.func @a_window_of_floats(%x: !image) -> !halved {
+  // CHECK-NEXT: [[SHARES:%.+]] = "qpipe.weight"{{.*}}dense<2.500000e-01> : tensor<3x1x2x2xf32>
+  // CHECK-NEXT: "onnx.Conv"(%arg0, [[SHARES]]) {{.*}}group = 3
+  %y = torch.operator "onnx.AveragePool"(%x) {torch.onnx.kernel_shape = [2 : si64, 2 : si64], torch.onnx.strides = [2 : si64, 2 : si64]} : (!image) -> !halved
+  return %y : !halved
 }

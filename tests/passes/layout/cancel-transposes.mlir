@@ -98,3 +98,24 @@ func.func @an_image_that_becomes_tokens(%x: !last) -> !torch.vtensor<[1,30,4],f3
   %y = torch.operator "onnx.Transpose"(%1) {torch.onnx.perm = [0 : si64, 2 : si64, 1 : si64]} : (!torch.vtensor<[1,4,30],f32>) -> !torch.vtensor<[1,30,4],f32>
   return %y : !torch.vtensor<[1,30,4],f32>
 }
+
+// CHECK-LABEL: @where_that_copy_saves_two(
+func.func @where_that_copy_saves_two(%x: !last, %other: !first) -> !last {
+  // CHECK-NEXT: [[OTHER:%.+]] = torch.operator "onnx.Transpose"(%arg1)
+  // CHECK-NEXT: [[SUM:%.+]] = torch.operator "onnx.Add"(%arg0, [[OTHER]])
+  // CHECK-NEXT: return [[SUM]]
+  %0 = torch.operator "onnx.Transpose"(%x) {torch.onnx.perm = [0 : si64, 3 : si64, 1 : si64, 2 : si64]} : (!last) -> !first
+  %1 = torch.operator "onnx.Add"(%0, %other) : (!first, !first) -> !first
+  %y = torch.operator "onnx.Transpose"(%1) {torch.onnx.perm = [0 : si64, 2 : si64, 3 : si64, 1 : si64]} : (!first) -> !last
+  return %y : !last
+}
+
+// CHECK-LABEL: @a_resize_is_told_its_axes(
+func.func @a_resize_is_told_its_axes(%x: !last, %scales: !torch.vtensor<[4],f32>) -> !torch.vtensor<[1,4,?,?],f32> {
+  // CHECK: "onnx.Resize"(%arg0, {{.*}}axes = [0 : si64, 3 : si64, 1 : si64, 2 : si64]{{.*}}-> !torch.vtensor<[1,?,?,4],f32>
+  // CHECK-NEXT: "onnx.Transpose"
+  %none = torch.constant.none
+  %0 = torch.operator "onnx.Transpose"(%x) {torch.onnx.perm = [0 : si64, 3 : si64, 1 : si64, 2 : si64]} : (!last) -> !first
+  %y = torch.operator "onnx.Resize"(%0, %none, %scales) : (!first, !torch.none, !torch.vtensor<[4],f32>) -> !torch.vtensor<[1,4,?,?],f32>
+  return %y : !torch.vtensor<[1,4,?,?],f32>
+}

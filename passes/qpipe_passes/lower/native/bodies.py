@@ -94,6 +94,12 @@ class Body:
         is_last = end.operands == (defined - 1,) and uses == 1
         return is_last and bool(earlier) and earlier[-1].name == "arith.addf" and total in earlier[-1].operands
 
+    @property
+    def is_product_sum(self) -> bool:
+        """Whether it adds the product of its first two arguments to its third."""
+        steps = [(step.name, set(step.operands)) for step in self.block.steps]
+        return steps == [("arith.mulf", {0, 1}), ("arith.addf", {2, 3}), ("linalg.yield", {4})]
+
     def emit(
         self,
         arguments: Sequence[ir.Value | None],

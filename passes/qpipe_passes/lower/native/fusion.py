@@ -22,9 +22,10 @@ from qpipe_passes.lower.expr import INDEX, Expr, Index, dtype_in, index, product
 from qpipe_passes.lower.native.bodies import Body
 from qpipe_passes.lower.native.formulas import Computed, Formula, Length, Load, Moved, Number, Scalar, Term
 from qpipe_passes.lower.native.loops import Loops, to_bits
+from qpipe_passes.lower.native.products import Products, operands_of
 from qpipe_passes.lower.native.values import Size, box, made_by, memory_of, plain, size_of
 from qpipe_passes.lower.state import Lowering
-from qpipe_passes.program import Program
+from qpipe_passes.program import Program, is_used
 
 _DEEPEST = 24  # ops in a row that one kernel takes in
 _MOST_INPUTS, _MOST_WORDS = 24, 64  # the runtime's limit of words; each input may take one, and each number two
@@ -249,7 +250,7 @@ class FuseLoops(Pass):
 
         def body(bindings: list[ir.Value], given: list[Expr]) -> None:
             *inputs, result = (Buffer.of(iree_ops.bytes_of(each, index(0)), np.int8) for each in bindings)
-            Loops(formula, ISAS[self.isa].lanes, inputs, result, given).emit()
+            (Products if operands_of(formula) else Loops)(formula, ISAS[self.isa].lanes, inputs, result, given).emit()
 
         if (key := (formula, bool(updated))) not in lowering.kernels:
             lowering.kernels[key] = f"loops_{len(lowering.kernels)}"
@@ -258,7 +259,7 @@ class FuseLoops(Pass):
         steps, read = product(list(map(_index, extents))), [*writer.inputs, *updated]
         return iree_ops.dispatch(
             lowering.kernels[key],
-            index(light_workgroups(lowering, steps, 4 + formula.work)),
+            index(light_workgroups(lowering, steps, 1 if operands_of(formula) else 4 + formula.work)),
             [*numbers, *read],
             [size for each in read for size in _dynamic(each)],
             [op.result.type],
@@ -276,13 +277,13 @@ class FuseLoops(Pass):
                 if len(op.results) != 1 or (op.result not in steps and op.name != "flow.tensor.reshape"):
                     continue
                 result = op.result
-                if list(result.uses) and op.name not in _VIEWS:
+                if is_used(result) and op.name not in _VIEWS:
                     with before(op):  # One that would take too much in takes nothing.
                         launches = (
                             self._launch(lowering, _Writer(steps, each), steps[result]) for each in (taken, set())
                         )
                         result.replace_all_uses_with(next(each for each in launches if each is not None))
-                if not list(result.uses):
+                if not is_used(result):
                     steps.pop(result, None)  # A new value may get its address.
                     taken.discard(result)
                     op.erase()

@@ -9,7 +9,7 @@ from qpipe_passes.base import Pass
 from qpipe_passes.graph import before
 from qpipe_passes.lower.expr import index, number_in
 from qpipe_passes.lower.native.values import made_by, size_of
-from qpipe_passes.program import Program, named
+from qpipe_passes.program import Program, is_used, named
 
 _BRANCHES = ("scf.if", "scf.while", "torch.prim.If")
 _WAITS = ("tensor.extract", "util.optimization_barrier", *_BRANCHES)
@@ -30,7 +30,7 @@ def _drop_casts(function: ir.Operation) -> None:
         if earlier is not None and earlier.operands[0].type == op.result.type:
             op.result.replace_all_uses_with(earlier.operands[0])
             op.erase()
-            if not list(earlier.result.uses):
+            if not is_used(earlier.result):
                 earlier.erase()
 
 
@@ -49,7 +49,7 @@ def _name_sizes(function: ir.Operation) -> None:
 def _sweep_foreign(function: ir.Operation) -> None:
     """MLIR does not know IREE's ops, and so keeps those that nothing uses."""
     for op in reversed(named(function, "flow.tensor.reshape", "flow.dispatch", "util.global.load")):
-        if not any(True for result in op.results for _ in result.uses):
+        if not any(map(is_used, op.results)):
             op.erase()
 
 

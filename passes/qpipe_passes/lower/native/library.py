@@ -41,17 +41,31 @@ class _Number:
             return _Number(0, known[0])
         return _Number(1 if len(known) == len(given) and 0 <= min(known) <= max(known) < 2**32 else 2)
 
-    def packed(self, size: Size) -> list[ir.Value]:
-        if isinstance(size, int):
-            return [constant(size >> 32 * word, np.uint32).value for word in range(self.words)]
-        whole = Expr(size, INDEX).astype(np.uint64)
-        return [part.astype(np.uint32).value for part in (whole, whole >> 32)]
-
     def unpacked(self, words: Iterator[Expr]) -> Expr:
         if not self.words:
             return index(self.fixed)
         low = next(words).astype(np.uint64)
         return (low if self.words == 1 else low | next(words).astype(np.uint64) << 32).astype(INDEX)
+
+
+class _Words:
+    """Splits each number once, where it is made."""
+
+    def __init__(self) -> None:
+        self._made: dict[tuple[bool, Size, ir.Block | None], list[ir.Value]] = {}
+
+    def of(self, size: Size, block: ir.Block) -> list[ir.Value]:
+        key = (True, size, block) if isinstance(size, int) else (False, size, None)
+        if key not in self._made:
+            if isinstance(size, int):
+                with ir.InsertionPoint.at_block_begin(block):
+                    self._made[key] = [constant(part, np.uint32).value for part in (size, size >> 32)]
+            else:
+                at = ir.InsertionPoint.at_block_begin if isinstance(size.owner, ir.Block) else ir.InsertionPoint.after
+                with at(size.owner):
+                    whole = Expr(size, INDEX).astype(np.uint64)
+                    self._made[key] = [part.astype(np.uint32).value for part in (whole, whole >> 32)]
+        return self._made[key]
 
 
 class _Launch:
@@ -63,11 +77,12 @@ class _Launch:
         self.places = [None if at in self.tied else constants.place(value) for at, value in read]
         self.numbers += [place[1] if place else 0 for place in self.places]  # Each tensor that it takes has an offset.
 
-    def rewrite(self, name: str, numbers: Sequence[_Number], constants: Constants) -> None:
+    def rewrite(self, name: str, numbers: Sequence[_Number], constants: Constants, split: _Words) -> None:
         workgroups, arguments, *sizes = segments(self.op)
         given = zip(arguments[len(arguments) - len(self.places) :], self.places, strict=True)
+        passed = (pair for pair in zip(numbers, self.numbers, strict=True) if pair[0].words)
+        words = [word for number, size in passed for word in split.of(size, self.op.block)[: number.words]]
         with before(self.op):
-            words = [word for number, size in zip(numbers, self.numbers, strict=True) for word in number.packed(size)]
             groups = [workgroups, [*words, *(constants.load(at[0]) if at else value for value, at in given)], *sizes]
             tied = (-1 if at is None else len(words) + at for at in self.tied)
             new = iree_ops.create(
@@ -167,7 +182,7 @@ class LinkKernels(Pass):
     def __call__(self, program: Program) -> None:
         top = [op.operation for op in program.module.regions[0].blocks[0]]
         executables = {op.attributes["sym_name"].value: op for op in top if op.name == "stream.executable"}
-        launches, constants = defaultdict(list), Constants(program)
+        launches, constants, words = defaultdict(list), Constants(program), _Words()
         for op in (each for host in top if host.name != "stream.executable" for each in named(host, "flow.dispatch")):
             launches[op.attributes["entry_points"][0].value[-1]].append(_Launch(op, constants))
         constants.define()
@@ -181,7 +196,7 @@ class LinkKernels(Pass):
             with ir.InsertionPoint(code):
                 _export(name, ordinal, sum(number.words for number in numbers), bindings)
             for launch in own:
-                launch.rewrite(name, numbers, constants)
+                launch.rewrite(name, numbers, constants, words)
         for executable in executables.values():
             executable.erase()
         constants.drop_unread()

@@ -88,6 +88,10 @@ class Loops:
     def _offset(self, at: Position, shape: Sequence[Length]) -> Index:
         return ravel(at, [1, *self._all(shape)]) if at else 0
 
+    def _moved(self, term: Moved, at: Position) -> list[Index]:
+        pairs = zip(term.axes, self._all(term.starts), strict=True)
+        return [start if axis is None else at[axis] + start for axis, start in pairs]
+
     def _element(self, number: int, at: Position, known: dict[object, ir.Value], total: Expr | None = None) -> ir.Value:
         """`known` has those that the same block has computed."""
         if (key := (number, *(each.value if isinstance(each, Expr) else each for each in at))) in known:
@@ -100,9 +104,7 @@ class Loops:
                 loaded.value.owner.attributes["noalias_scopes"] = self.scope
                 value = (~loaded.equals(0) if term.dtype.kind == "b" else loaded).value
             case Moved():
-                pairs = zip(term.axes, self._all(term.starts), strict=True)
-                there = [start if axis is None else at[axis] + start for axis, start in pairs]
-                value = self._element(term.source, there, known)
+                value = self._element(term.source, self._moved(term, at), known)
             case Computed():
                 arguments = [None if each is None else self._element(each, at, known) for each in term.operands]
                 if total is not None:

@@ -160,10 +160,11 @@ def resize(
             raise Error(f"{node} crops, but has no region. Export the model again.")
         ends = node.elements(converted(node.of_length(roi, 2 * len(numbers)), np.float32))
         crops = list(zip(ends[: len(numbers)], ends[len(numbers) :], strict=True))
+    is_stretched = sizes is not None and not sizes.is_empty and keep_aspect_ratio_policy == "stretch"
     changed = [
         _Axis(n, x.shape[n], shape[n], factor if isinstance(factor, Expr) else constant(factor, np.float32), crop)
         for n, factor, crop in zip(numbers, factors, crops, strict=True)
-        if factor != 1 or crop
+        if crop or not (factor == 1 or (is_stretched and equal(x.shape[n], shape[n]) is True))
     ]
     if mode == "nearest":
         result = _picked(x, changed, shape, coordinates, nearest_mode)

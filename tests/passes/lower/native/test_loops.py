@@ -66,6 +66,19 @@ def test_a_long_sum_keeps_its_digits(shape):
     np.testing.assert_allclose(max(outputs["along"].max(), outputs["across"].max()), 180_000, 1e-4)
 
 
+@pytest.mark.parametrize("target", ["cpu", pytest.param("cpu:x86-64-v3", marks=pytest.mark.long)])
+def test_products_of_computed_matrices(target):
+    need(target)
+    text = """(float[b, m, k] x, float[b, k, n] y, float[k, 40] z) => (float[b, m, n] free, float[b, m, 40] fixed) {
+        free = MatMul(x, y)  fixed = MatMul(x, z) }"""
+    compiled, rng = pyqpipe.compile(onnx.parser.parse_model(HEAD + text), target), np.random.default_rng(0)
+    edges = [(1, 1, 1, 1), (2, 0, 3, 4), (2, 3, 0, 4), (2, 3, 4, 0), (1, 6, 2, 64), (2, 70, 90, 129)]
+    for b, m, k, n in [*edges, *rng.integers(1, [3, 15, 9, 140], (20, 4))]:
+        x, y, z = (rng.integers(-9, 9, shape).astype(np.float32) for shape in ((b, m, k), (b, k, n), (k, 40)))
+        got = pyqpipe.Session(compiled, 2).run({"x": x, "y": y, "z": z})
+        assert np.array_equal(got["free"], x @ y) and np.array_equal(got["fixed"], x @ z), (b, m, k, n)
+
+
 def test_a_sum_of_more_tensors_than_a_kernel_takes():
     names = [f"x{number}" for number in range(40)]
     pairs = " ".join(f"s{at} = Sub(x{2 * at}, x{2 * at + 1})" for at in range(20))
