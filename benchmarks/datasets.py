@@ -68,6 +68,15 @@ def wikitext2(data: Path, split: str) -> Arrays:
     return {"input_ids": windows, "attention_mask": np.ones_like(windows)}
 
 
+def long_passages(data: Path, split: str) -> Arrays:
+    """WikiText in BERT's vocabulary. Its tokenizer cuts at 128 tokens, so each row joins those of several lines."""
+    lines = (data / "wikitext2/valid.txt").read_text(encoding="utf-8").splitlines()
+    pieces = _word_pieces(lines[2000:3000] if split == "calib" else lines[:1000])
+    ids = pieces["input_ids"][pieces["input_ids"] > 102][: 16 * 510].reshape(16, 510)  # without the special tokens
+    windows = np.pad(ids, ((0, 0), (1, 1)), constant_values=(101, 102))
+    return {"input_ids": windows, "attention_mask": np.ones_like(windows)}
+
+
 def _tokenizer(repository: str) -> Any:
     """Version 1 of the library needs a further step, and transformers installs an older one."""
     tokenizer = Tokenizer.from_file(hf_hub_download(repository, "tokenizer.json"))
@@ -90,13 +99,14 @@ DATASETS: dict[str, Callable[[Path, str], Arrays]] = {
     "minilm": stsb,
     "distilbert": sst2,
     "distilgpt2": wikitext2,
+    "bert-long": long_passages,
 }
 SAME_DATA = {"resnet18": "resnet50", "mobilenet": "resnet50", "bert": "distilbert"}
 
 
 def prepare(model: str, split: str, data: Path, folder: Path) -> Path:
     """The path of `<model>.<split>.npz` in `folder`, which is written if it is not there yet."""
-    family = model.partition("-")[0]
+    family = model if model in DATASETS else model.partition("-")[0]
     model = SAME_DATA.get(family, family)
     path = folder / f"{model}.{split}.npz"
     if not path.exists():

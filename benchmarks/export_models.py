@@ -2,6 +2,7 @@
 
     python benchmarks/export_models.py --out DIR [MODEL ...]
 
+`bert-long` takes 512 tokens.
 `distilgpt2-past` is for generation: it takes any number of new tokens, and the keys and values of those before.
 It needs torch, transformers, onnx and onnxscript, but not pyqpipe.
 """
@@ -16,7 +17,7 @@ import torch
 import transformers
 from huggingface_hub import hf_hub_download
 
-TOKENS = 128
+TOKENS, LONG = 128, 512
 
 # Eager attention exports as plain MatMuls and a Softmax.
 _EAGER = {"attn_implementation": "eager"}
@@ -29,6 +30,7 @@ FROM_TORCH: dict[str, tuple[str, str, dict[str, Any]]] = {
     "distilbert": ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "SequenceClassification", _EAGER),
     "distilgpt2": ("distilbert/distilgpt2", "CausalLM", _EAGER | {"use_cache": False}),
     "bert": ("google-bert/bert-base-uncased", "SequenceClassification", _EAGER),  # with an untrained head
+    "bert-long": ("google-bert/bert-base-uncased", "SequenceClassification", _EAGER),
     "mobilenet": ("", "ImageClassification", {}),
     "resnet50-batch16": ("microsoft/resnet-50", "ImageClassification", {}),
 }
@@ -114,8 +116,8 @@ def from_torch(name: str, path: Path) -> None:
         example = {"pixel_values": torch.zeros(batch_size(name), 3, 224, 224)}
     else:
         # Half of the row is padding: a mask of all ones could be left out of the graph.
-        positions = torch.arange(TOKENS)[None]
-        example = {"input_ids": positions + 1000, "attention_mask": (positions < TOKENS // 2).long()}
+        positions = torch.arange(tokens := LONG if name.endswith("-long") else TOKENS)[None]
+        example = {"input_ids": positions + 1000, "attention_mask": (positions < tokens // 2).long()}
     program = torch.onnx.export(
         OnlyLogits(model).eval(),
         tuple(example.values()),

@@ -3,12 +3,14 @@
     python benchmarks/int8.py --models DIR --data DIR [MODEL ...]
 
 export_models.py makes the models, and datasets.py describes the data. Each step leaves its figures in the work folder,
-so that `--step time` can run by itself on an idle machine. Compare times only within one model's run.
+so that `--step time` can run by itself on an idle machine. Compare times only within one model's run. With
+`--target`, OpenVINO is held to the same instruction set, and ONNX Runtime, which cannot be, is not timed.
 """
 
 import argparse
 import itertools
 import json
+import os
 import subprocess
 import sys
 import sysconfig
@@ -33,6 +35,7 @@ OURS, BEST_ONNX_RUNTIME = "pyqpipe w8a8", "ONNX Runtime int8"
 TITLES = {"resnet50": "ResNet-50", "distilbert": "DistilBERT", "minilm": "MiniLM", "vit": "ViT-B"}
 STEPS = ("build", "judge", "time")
 
+_ONEDNN_NAMES = {"cpu:avx512-vnni": "AVX512_CORE_VNNI", "cpu:x86-64-v4": "AVX512_CORE", "cpu:x86-64-v3": "AVX2"}
 _OTHER_PEERS = {"openvino": other_peers.openvino_int8, "iree": other_peers.stock_iree}
 
 
@@ -48,7 +51,8 @@ class Contest:
         self.name, self.options, self.model = name, options, options.models / f"{name}.onnx"
         if not self.model.is_file():
             raise pyqpipe.Error(f"{self.model} does not exist. Make it with benchmarks/export_models.py.")
-        self.vmfb, self.record = (options.work / f"{name}.{suffix}" for suffix in ("vmfb", "json"))
+        stem = f"{name}.{options.target.rpartition(':')[2]}"
+        self.vmfb, self.record = (options.work / f"{stem}.{suffix}" for suffix in ("vmfb", "json"))
         self.figures: dict[str, Any] = json.loads(self.record.read_text()) if self.record.exists() else {}
 
     def data(self, split: str) -> Path:
@@ -66,8 +70,10 @@ class Contest:
 
     def build(self) -> dict[str, Any]:
         program = Path(sysconfig.get_path("scripts"), "pyqpipe")
-        command = [program, "compile", self.model, "--recipe", "w8a8", "--calibration", self.data("calib")]
-        seconds, peak = measure_command([*command, "-o", self.vmfb])
+        if peers.is_stale(small := self.options.work / f"{self.name}.mlir", self.model):
+            command = [program, "compress", self.model, "--recipe", "w8a8", "--calibration", self.data("calib")]
+            subprocess.run([*command, "-o", small], check=True)
+        seconds, peak = measure_command([program, "compile", small, "--target", self.options.target, "-o", self.vmfb])
         sizes = {each.name: each.path.stat().st_size for each in self.contestants}
         multiplies = pyqpipe.load(self.model).summary().multiplies
         return {"seconds": seconds, "peak": peak, "sizes": sizes, "multiplies": multiplies}
@@ -86,19 +92,20 @@ class Contest:
         inputs, times = next(iter(self.samples("calib"))).inputs, {}
         if "attention_mask" in inputs:  # padding slows ONNX Runtime's softmax down, and no one else's
             inputs["attention_mask"] = np.ones_like(inputs["attention_mask"])
+        timed = [each for each in self.contestants if self.options.target == "cpu" or type(each) is not peers.Peer]
         for threads in self.options.threads:
-            calls = {each.name: partial(each.start(threads), inputs) for each in self.contestants}
+            calls = {each.name: partial(each.start(threads), inputs) for each in timed}
             times[str(threads)] = interleaved_medians(calls, self.options.rounds)
-        return {"processor": processor()[0], "limit": core_limit(self.options.work), "seconds": times}
+        return {"processor": processor()[0], "limit": core_limit(self.options), "seconds": times}
 
     def best_onnx_runtime(self, threads: str) -> str:
         seconds = self.figures["time"]["seconds"][threads]
         exact = (name for name in seconds if name.startswith(BEST_ONNX_RUNTIME) and "saturating" not in name)
-        return min(exact, key=seconds.__getitem__)
+        return min(exact, key=seconds.__getitem__, default="")
 
     def __str__(self) -> str:
         build, judged, timed = (self.figures.get(step) for step in STEPS)
-        sizes, notes = build["sizes"], [f"From ONNX to .vmfb: {build['seconds']:.0f} s, {build['peak'] / 1e9:.2f} GB."]
+        sizes, notes = build["sizes"], [f"Compiling: {build['seconds']:.0f} s, {build['peak'] / 1e9:.2f} GB."]
         columns = {"size": {name: f"{size / sizes[peers.FLOAT]:.1%}" for name, size in sizes.items()}}
         for name, figures in judged["figures"].items() if judged else ():
             for key, figure in figures.items():
@@ -126,11 +133,11 @@ class Contest:
         }
 
 
-def core_limit(work: Path) -> float:
+def core_limit(options: argparse.Namespace) -> float:
     """The best that this processor has shown, since a busy neighbour can only lower it."""
-    path = work / "limit.json"
+    path, key = options.work / "limit.json", f"{processor()[0]} as {options.target}"
     known = json.loads(path.read_text()) if path.exists() else {}
-    known[processor()[0]] = best = max(limit.multiplies_per_second(), known.get(processor()[0], 0))
+    known[key] = best = max(limit.multiplies_per_second(options.target), known.get(key, 0))
     path.write_text(json.dumps(known))
     return best
 
@@ -143,6 +150,7 @@ def main() -> None:
     parser.add_argument("--work", type=Path, default=Path("build/benchmarks"), metavar="DIR", help="keeps what is made")
     parser.add_argument("--step", nargs="*", choices=STEPS, default=STEPS, help="none: only show the figures")
     parser.add_argument("--peers", nargs="*", choices=_OTHER_PEERS, default=_OTHER_PEERS, help="besides ONNX Runtime")
+    parser.add_argument("--target", choices=["cpu", *_ONEDNN_NAMES], default="cpu")
     parser.add_argument("--samples", type=int, help="batches to judge on (default: all)")
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--rounds", type=int, default=15, help="turns that each contestant gets (default: 15)")
@@ -150,6 +158,8 @@ def main() -> None:
     options = parser.parse_args()
     if min(options.rounds, options.samples or 1, *options.threads) < 1:
         parser.error("--rounds, --samples and --threads must be at least 1")
+    if options.target in _ONEDNN_NAMES:
+        os.environ["ONEDNN_MAX_CPU_ISA"] = _ONEDNN_NAMES[options.target]
     try:
         options.work.mkdir(parents=True, exist_ok=True)
         contests = {}

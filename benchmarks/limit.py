@@ -1,5 +1,6 @@
-"""One core's limit: the speed of a loop that does nothing but exact int8 dot products in registers."""
+"""One core's limit: the speed of a loop that does nothing but int8 dot products in registers."""
 
+import sys
 import time
 from dataclasses import dataclass
 
@@ -27,7 +28,7 @@ class _Spin(Kernel):
     name = "spin"
 
     def emit(self, inputs: list[Buffer], outputs: list[Buffer], scratch: None) -> None:
-        [source], [result], dot, lanes = inputs, outputs, self.isa.exact_dot, self.isa.lanes
+        [source], [result], dot, lanes = inputs, outputs, self.isa.dot, self.isa.lanes
         weights = source.view(dot.weight_type).load(0, lanes * dot.depth)
         starts = [source.view(np.int32).load(chain * lanes, lanes) for chain in range(CHAINS)]
         # Each sum is its own next operand, or the compiler would move the products out of the loop.
@@ -42,8 +43,8 @@ class _Spin(Kernel):
             result[chain * lanes] = total
 
 
-def multiplies_per_second() -> float:
-    isa = ISAS[find_target("cpu").isa]
+def multiplies_per_second(target: str = "cpu") -> float:
+    isa = ISAS[find_target(target).isa]
 
     def plant(program: Program) -> None:
         [op] = (op for op in program.ops() if kind(op) == "Relu")
@@ -51,14 +52,15 @@ def multiplies_per_second() -> float:
             [result] = _Spin(isa).launch(Lowering(program), [Tensor.of(op.operands[0])], [((512,), np.float32)], work=0)
             replace(op.result, result.to_graph(op.result))
 
-    session = pyqpipe.Session(pyqpipe.compile(pyqpipe.run_passes(onnx.parser.parse_model(_MODEL), plant)), 1)
+    model = pyqpipe.run_passes(onnx.parser.parse_model(_MODEL), plant)
+    session = pyqpipe.Session(pyqpipe.compile(model, target), 1)
     times = []
     for _ in range(300):
         start = time.perf_counter()
         session.run({"x": np.ones(512, np.float32)})
         times.append(time.perf_counter() - start)
-    return TURNS * CHAINS * isa.lanes * isa.exact_dot.depth / min(times)
+    return TURNS * CHAINS * isa.lanes * isa.dot.depth / min(times)
 
 
 if __name__ == "__main__":
-    print(f"{multiplies_per_second() / 1e9:.0f} billion multiplies a second")
+    print(f"{multiplies_per_second(*sys.argv[1:]) / 1e9:.0f} billion multiplies a second")
