@@ -15,7 +15,7 @@ from qpipe_passes.lower import epilogue
 from qpipe_passes.lower.control import fold, for_, in_chunks
 from qpipe_passes.lower.cpu.decoding import pack_fields
 from qpipe_passes.lower.cpu.loader import Loader
-from qpipe_passes.lower.cpu.memory import FAR_AHEAD, SPARSE, Buffer
+from qpipe_passes.lower.cpu.memory import CACHE_LINE, FAR_AHEAD, Buffer
 from qpipe_passes.lower.cpu.panels import Accumulators, Panels, Tile
 from qpipe_passes.lower.cpu.table_panels import PIECE, in_pieces
 from qpipe_passes.lower.expr import INDEX, Expr, Index, constant, fma, index, maximum, round_up, vector_of
@@ -129,7 +129,7 @@ class BlockPanels(Panels):
         """The vectors of each step of the run that starts at `step`."""
         row, count = 4 * self.width, 4 * self.isa.lanes
         packed += (panel * self.steps + step) // _RUN * (self.bits * row)
-        for line in range(0, self.bits * row, SPARSE):
+        for line in range(0, self.bits * row, CACHE_LINE):
             packed.prefetch(FAR_AHEAD + line)
 
         def vector(number: int, start: int) -> Expr:

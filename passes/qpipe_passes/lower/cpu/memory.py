@@ -10,9 +10,7 @@ from torch_mlir.dialects import llvm, memref
 from qpipe_passes.lower.expr import INDEX, Expr, Index, constant, index, mlir_type
 
 CACHE_LINE = 64
-# For a long run from main memory: bytes between a prefetch and its use, and between prefetches. The processor fetches
-# the lines between by itself, and a prefetch for each would stall.
-FAR_AHEAD, SPARSE = 8192, 256
+FAR_AHEAD = 8192  # bytes between a prefetch and its use, in a long run from main memory
 _COMPUTED = -(2**31)  # stands for an offset that is an operand
 _LARGEST_LITERAL = 2**27
 
