@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO := build/demo
 
-.PHONY: demo test test-long test-matrix test-nodes op-table test-random test-random-presets arm-runtime stress mypy-linux mypy-win32 mypy-darwin
+.PHONY: demo test test-long test-matrix test-nodes op-table reference tutorial test-random test-random-presets arm-runtime stress mypy-linux mypy-win32 mypy-darwin
 
 demo: .venv/demo.installed
 	$(BIN)/python samples/digits.py $(DEMO)
@@ -38,6 +38,14 @@ test-nodes: .venv/dev.installed
 # The table in docs/onnx.md, from the verdicts that test-nodes stored.
 op-table: .venv/dev.installed
 	PYTHONPATH=tests $(BIN)/python -m conformance.table
+
+# docs/reference/, from the code.
+reference: .venv/dev.installed
+	PYTHONPATH=tests $(BIN)/python -m reference_pages
+
+# The output that docs/tutorial.md shows.
+tutorial: .venv/dev.installed
+	PYQPIPE_REFRESH=1 $(BIN)/pytest "tests/test_manual.py::test_examples[tutorial.md]"
 
 # Random graphs against ONNX Runtime, and through each preset against the simulation.
 test-random: .venv/dev.installed

@@ -1,6 +1,6 @@
-"""ResNet-18 from PyTorch to int8, on your own photographs.
+"""ResNet-18 from a PyTorch module to int8, on your own photographs. For a checkpoint, `pyqpipe build` does this too.
 
-    pip install '.[images,torch]' transformers
+    pip install '.[torch]'
     python samples/image_classifier.py CALIBRATION_FOLDER TEST_FOLDER -o resnet18.vmfb
 
 About 100 photographs are enough to calibrate. Test on others. docs/data.md says how to give them labels.
@@ -27,7 +27,7 @@ def main() -> int:
         for folder in (options.calibration, options.test)
     )
 
-    module = AutoModelForImageClassification.from_pretrained("microsoft/resnet-18")
+    module = AutoModelForImageClassification.from_pretrained("microsoft/resnet-18", use_kernels=False)
     model = pyqpipe.load(module, example_inputs=torch.zeros(1, 3, 224, 224))
     small = pyqpipe.compress(model, "w8a8", calibration)
     report = pyqpipe.validate(small, reference=model, data=test)

@@ -1,6 +1,6 @@
 """DistilGPT-2 from PyTorch to 4-bit weights, rounded with the help of your own text.
 
-    pip install '.[text,torch]' transformers
+    pip install '.[torch]'
     python samples/language_model.py CALIBRATION.txt TEST.txt -o distilgpt2.vmfb
 
 Each file has a paragraph on each line. The model scores the next token at each position of up to 128.
@@ -31,7 +31,7 @@ def main() -> int:
         pyqpipe.Sentences(file, tokenizer, limit=options.limit) for file in (options.calibration, options.test)
     )
 
-    module = AutoModelForCausalLM.from_pretrained(REPOSITORY, use_cache=False)
+    module = AutoModelForCausalLM.from_pretrained(REPOSITORY, use_cache=False, use_kernels=False)
     example = {"input_ids": torch.arange(16)[None]}
     model = pyqpipe.load(module, example_inputs=example, dynamic_shapes={"input_ids": {1: "tokens"}})
     small = pyqpipe.compress(model, "w4", calibration)

@@ -1,19 +1,16 @@
-"""The published ONNX file of all-MiniLM-L6-v2 to int8, on your own sentences.
+"""A sentence encoder from its name to int8, on your own sentences: the steps of `pyqpipe build`, in Python.
 
-    pip install '.[text]' huggingface_hub
     python samples/sentence_encoder.py CALIBRATION.txt TEST.txt -o minilm.vmfb
 
-Each file has a sentence on each line. The compiled model takes any number of sentences of any length.
+Each file has a sentence on each line.
 """
 
 import argparse
 import sys
 
-from huggingface_hub import hf_hub_download
-
 import pyqpipe
 
-REPOSITORY = "Xenova/all-MiniLM-L6-v2"
+NAME = "hf:sentence-transformers/all-MiniLM-L6-v2"
 
 
 def main() -> int:
@@ -23,18 +20,16 @@ def main() -> int:
     parser.add_argument("-o", "--output", default="minilm.vmfb")
     parser.add_argument("--limit", type=int, default=100, help="sentences from each file (default: 100)")
     options = parser.parse_args()
-    tokenizer = hf_hub_download(REPOSITORY, "tokenizer.json")
-    calibration, test = (
-        pyqpipe.Sentences(file, tokenizer, limit=options.limit) for file in (options.calibration, options.test)
-    )
+    calibration, test = (pyqpipe.Sentences(file, limit=options.limit) for file in (options.calibration, options.test))
 
-    model = pyqpipe.load(hf_hub_download(REPOSITORY, "onnx/model.onnx"))
+    model = pyqpipe.load(NAME)
     small = pyqpipe.compress(model, "w8a8", calibration)
     report = pyqpipe.validate(small, reference=model, data=test)
     print(small.summary(), report, sep="\n")
     if report.passed:
         report.compiled[0].save(options.output)
-        print(f"Wrote {options.output}")
+        first, second = pyqpipe.Encoder(options.output).encode(["A cat sleeps.", "The kitten is napping."])
+        print(f"Wrote {options.output}. It gives two sentences about cats a cosine of {first @ second:.2f}.")
     return 0 if report.passed else 1
 
 

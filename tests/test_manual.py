@@ -6,26 +6,34 @@ The folder holds model.onnx, calibration.npz and test.npz, and model.stats, smal
 - In shell blocks, the lines that start with `pyqpipe` must exit with 0. Others are left alone.
 - TOML blocks must be recipes. One whose first line is `# NAME.toml` is written to that file.
 - A block after the line `<!-- not run: the reason -->` is left out.
+- A block after the line `<!-- output -->` must be what the block before it printed. `make tutorial` writes those.
 """
 
 import hashlib
+import os
 import re
 import shlex
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
 import pytest
 
 import pyqpipe
+import reference_pages
 from command_line import command
 from models import Net, run_onnx
 from pyqpipe.compiler import building as compiler
+from pyqpipe.loading.checkpoints.architectures import ARCHITECTURES
+from qpipe_passes.encodings.base import ENCODINGS
+from qpipe_passes.lower.cpu.isa import ISAS
+from qpipe_passes.lower.lower import KERNEL_SETS
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-BLOCK = re.compile(r"^(<!-- not run: .+ -->\n+)?```(\w*)\n((?s:.*?))^```$", re.MULTILINE)
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+BLOCK = re.compile(r"^(<!-- (?:not run: .+|output) -->\n+)?```(\w*)\n((?s:.*?))^```$", re.MULTILINE)
 
 
 def classifier():
@@ -78,18 +86,41 @@ def read_recipe(text):
     pyqpipe.Recipe.load(path)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_examples(page, start, tmp_path, monkeypatch):
+@pytest.fixture
+def registries():
+    """The guides add to them."""
+    with (
+        mock.patch.dict(ARCHITECTURES),
+        mock.patch.dict(ENCODINGS),
+        mock.patch.dict(ISAS),
+        mock.patch.dict(KERNEL_SETS),
+    ):
+        yield
+
+
+def name_of(page):
+    return page.relative_to(ROOT).as_posix().removeprefix("docs/")
+
+
+def test_the_reference_is_that_of_the_code():
+    for path, text in reference_pages.pages().items():
+        assert path.read_text("utf-8") == text, "Run `make reference`."
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if page.parent.name != "reference"], ids=name_of)
+def test_examples(page, start, registries, tmp_path, monkeypatch, capsys):
     shutil.copytree(start, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     samples = [{"image": image[None]} for image in np.load("calibration.npz")["image"]]
     names = {"pyqpipe": pyqpipe, "np": np, "samples": samples, "inputs": samples[0], "__name__": __name__}
     names |= {"model": pyqpipe.load("model.onnx"), "small": pyqpipe.load("small.mlir")}
-    text = page.read_text("utf-8")
+    text, printed = page.read_text("utf-8"), {}
     for block in BLOCK.finditer(text):
         skipped, language, code = block.groups()
         if language == "python":  # Blank lines before it make a traceback point into the page.
             program = compile("\n" * text.count("\n", 0, block.start(3)) + code, page, "exec")
+        if skipped and "<!-- output" in skipped:
+            printed[block.start()] = capsys.readouterr().out
         if skipped:
             continue
         if language == "python":
@@ -98,9 +129,13 @@ def test_examples(page, start, tmp_path, monkeypatch):
             run_shell(code)
         elif language == "toml":
             read_recipe(code)
+    true = BLOCK.sub(lambda b: f"{b[1]}```text\n{printed[b.start()]}```" if b.start() in printed else b[0], text)
+    if os.environ.get("PYQPIPE_REFRESH"):
+        page.write_text(text := true, "utf-8", newline="\n")
+    assert text == true, "Run `make tutorial`, and check that the prose still fits."
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!\w+:)([^)#\s]*)#?([^)\s]*)\)", BLOCK.sub("", page.read_text("utf-8"))):
         path = page.parent / target if target else page

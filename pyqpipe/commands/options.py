@@ -25,10 +25,15 @@ Json = Annotated[bool, typer.Option("--json", help="Prints the report as JSON.")
 CheckFloat = Annotated[bool, typer.Option(help="Compares the float model with ONNX Runtime on the first sample.")]
 TargetName = Annotated[str, typer.Option(help="cpu, vulkan, cuda, or a variant such as cpu:x86-64-v3.")]
 CacheType = Annotated[str | None, typer.Option(help="A language model's keys and values: float32, float16 or int8.")]
-Threads = Annotated[int | None, typer.Option(help="By default, one for each core.")]
-MinSnr = Annotated[float | None, typer.Option(metavar="DB", help="By default 10.")]
+Threads = Annotated[int | None, typer.Option(help="How many threads run the model. By default, one for each core.")]
+MinSnr = Annotated[
+    float | None, typer.Option(metavar="DB", help="The least signal-to-noise ratio against float. By default 10.")
+]
 MinAgreement = Annotated[
-    float | None, typer.Option(metavar="PERCENT", help="Of top-1 answers. By default 80, or 50 for each token.")
+    float | None,
+    typer.Option(
+        metavar="PERCENT", help="The least share of float's top-1 answers. By default 80, or 50 for each token."
+    ),
 ]
 RECIPE_HELP = "A preset, such as w8a8 or float, or a TOML file."
 

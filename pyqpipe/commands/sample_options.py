@@ -14,7 +14,7 @@ from pyqpipe.support.files import check_output
 from qpipe_dialect.errors import Error
 
 _SOURCES = ("calibration", "data")  # the commands' parameters that hold samples
-_OPTIONS: dict[str, tuple[Any, str | None, str]] = {
+OPTIONS: dict[str, tuple[Any, str | None, str]] = {
     "resize": (str, "256|HxW", "Images: the shorter side, or both, before the crop at the centre."),
     "crop": (str, "224|HxW", "Images: the size of the crop, if the model takes any."),
     "normalize": (str, "NAME", "Images: imagenet, clip, symmetric (-1 to 1), unit (0 to 1) or none (0 to 255)."),
@@ -45,7 +45,7 @@ def _parsed(name: str, value: Any) -> Any:
         if name in ("mean", "std"):
             return tuple(map(float, value.strip("[]() ").replace(",", " ").split()))
     except ValueError:
-        raise Error(f"{_flag(name)} {value!r} cannot be read. Write it as {_OPTIONS[name][1]}.") from None
+        raise Error(f"{_flag(name)} {value!r} cannot be read. Write it as {OPTIONS[name][1]}.") from None
     return value.lower() if isinstance(value, str) else value
 
 
@@ -86,7 +86,7 @@ def with_sample_options(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def extended(**arguments: Any) -> None:
-        values = {name: arguments.pop(name) for name in _OPTIONS}
+        values = {name: arguments.pop(name) for name in OPTIONS}
         if given := {name: _parsed(name, value) for name, value in values.items() if value is not None}:
             _apply(given, arguments)
         command(**arguments)
@@ -98,7 +98,7 @@ def with_sample_options(command: Callable[..., None]) -> Callable[..., None]:
             default=None,
             annotation=Annotated[kind | None, typer.Option(_flag(name), metavar=metavar, help=text)],
         )
-        for name, (kind, metavar, text) in _OPTIONS.items()
+        for name, (kind, metavar, text) in OPTIONS.items()
     ]
     extended.__signature__ = signature.replace(parameters=[*signature.parameters.values(), *added])  # type: ignore[attr-defined]
     extended.__annotations__ = command.__annotations__ | {each.name: each.annotation for each in added}

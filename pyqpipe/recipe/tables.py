@@ -31,11 +31,14 @@ _PRUNES_BY = {"sparsity": "magnitude", "block_size": "magnitude", "threshold": "
 
 
 @functools.cache
-def _hints(section: str) -> dict[str, Any]:
+def _declared(section: str) -> dict[str, Any]:
     hints = typing.get_type_hints(SECTIONS[section][0], include_extras=True)
-    if SECTIONS[section][0] is WeightOptions:
-        hints["method"] = Literal[tuple(ENCODINGS)]
     return {key: hint for key, hint in hints.items() if key not in SECTIONS}
+
+
+def hints_of(section: str) -> dict[str, Any]:
+    """The type of each key. A program may define further encodings at any time."""
+    return _declared(section) | ({"method": Literal[tuple(ENCODINGS)]} if section == "weights" else {})
 
 
 def keyword(text: object) -> str:
@@ -58,7 +61,7 @@ def checked_keys(table: object, known: Collection[str], where: str) -> dict[str,
     entries = {}
     for key, value in table.items():
         if (lower := keyword(key)) not in known:
-            homes = " or ".join(section for section in SECTIONS if lower in _hints(section))
+            homes = " or ".join(section for section in SECTIONS if lower in hints_of(section))
             hint = f"It belongs under {homes}." if homes else suggest(lower, known)
             raise Error(f"{where} has the unknown key {reprlib.repr(key)}. {hint}")
         if lower in entries:
@@ -93,7 +96,7 @@ def _checked_value(value: Any, hint: Any, where: str) -> Any:
 
 def _read_section(section: str, table: object, where: str) -> dict[str, Any]:
     """The options that a section sets. A word stands for its method, and so do keys that only one method has."""
-    hints = _hints(section)
+    hints = hints_of(section)
     entries = checked_keys({SECTIONS[section][1]: table} if isinstance(table, str) else table, hints, where)
     entries = {key: _checked_value(value, hints[key], f"{where} {key}") for key, value in entries.items()}
     if "function" in entries:

@@ -49,7 +49,7 @@ class Images(RawSamples):
     _: KW_ONLY
     resize: Size = None  # the shorter side, or the height and width; by default, just enough to cover the crop
     crop: Size = None  # for a model that takes any size
-    normalize: str | None = None  # one of NORMALIZATIONS, in place of `mean` and `std`
+    normalize: str | None = None  # imagenet, clip, symmetric, unit or none, in place of `mean` and `std`
     mean: float | Sequence[float] | None = None  # for pixels from 0 to 1, in the model's order of channels
     std: float | Sequence[float] | None = None
     interpolation: str = _Unsaid("bilinear")

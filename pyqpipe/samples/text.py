@@ -25,7 +25,7 @@ class Text(RawSamples):
 
     _: KW_ONLY
     max_tokens: int = 512  # in a window, if the model takes any length
-    limit: int = 32  # windows
+    limit: int = 32  # the most windows that are taken
 
     def __post_init__(self) -> None:
         check_count("limit", self.limit)

@@ -182,6 +182,8 @@ class Agreement:
 
 @dataclass(frozen=True)
 class Report:
+    """The result of `validate`. It prints as text, and is true if it has `passed`."""
+
     samples: int
     targets: tuple[TargetReport, ...]
     agreements: tuple[Agreement, ...] = ()

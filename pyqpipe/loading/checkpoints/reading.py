@@ -157,7 +157,7 @@ def _other_model(checkpoint: Checkpoint, shapes: Shapes) -> tuple[Model, Carried
         model, tokenizer, labels = exporting.export(checkpoint, head, shapes, images, task.longest())
     notices = model.program.notices
     if name.endswith(_PRETRAINS) and not task.modules and not file:
-        notices.append(f"the head of {name} serves only training, and is left out")
+        notices.append(f"the head for pretraining of {name} is left out, so it predicts no masked words")
     model, usage = task.finish(model, head)
     usage = replace(usage, labels=labels or usage.labels)
     model.program.sweep()
