@@ -17,6 +17,7 @@ from qpipe_dialect.store import WeightStore
 from qpipe_dialect.tensors import tensor_type
 from qpipe_passes import onnx_ops
 from qpipe_passes.graph import defining_op, is_constant, name_of, node_name
+from qpipe_passes.numerics.effects import Effects
 from qpipe_passes.numerics.hessians import Hessian, Reading
 from qpipe_passes.numerics.statistics import Statistics
 from qpipe_passes.onnx_ops import view
@@ -58,6 +59,9 @@ class Stepper(Protocol):
     def advance(self, wanted: Sequence[ir.Value]) -> list[list[np.ndarray]]:
         """Runs the program as far as these values, and gives the arrays of each. No op runs twice."""
 
+    def shift(self, result: ir.Value, by: np.ndarray) -> None:
+        """Adds to a result that is still ahead."""
+
 
 @dataclass(frozen=True)
 class Trial:
@@ -66,6 +70,17 @@ class Trial:
     input: ir.Value
     result: ir.Value
     error: Callable[[np.ndarray], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Backward:
+    """One run of the float model, with gradients whose squares say how much each value moves the outputs."""
+
+    arrays: Mapping[ir.Value, np.ndarray]
+    gradients: Mapping[ir.Value, np.ndarray]  # a tensor that no output depends on has none
+    input_gradients: Mapping[ir.OpView, np.ndarray]  # of each contraction: the part that passes through it
+    shapes: Mapping[ir.Value, tuple[int, ...]]  # of all computed tensors
+    power: float  # of the outputs
 
 
 class Measurements(Protocol):
@@ -101,6 +116,8 @@ class Given:
     statistics: Mapping[str, Statistics] | None = None
     measurements: Measurements | None = None
     mapper: Mapper = map
+    effects: Effects | None = None
+    corrects: bool = True  # whether the layers with effects get the corrections that the recipe allows
 
     def choices_for(self, name: str) -> Choices:
         if self.choices is None:

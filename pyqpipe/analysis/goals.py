@@ -2,19 +2,18 @@
 
 import math
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from statistics import NormalDist
 
 import numpy as np
 
 from pyqpipe.model import Model
 from pyqpipe.samples import Batch
+from pyqpipe.simulation.measures import Figure, Metric, check_metric, tallies_for
 from pyqpipe.simulation.metrics import Closeness, Comparison
 from pyqpipe.simulation.opened import Arrays, Simulation
 from qpipe_dialect.errors import Error
-
-Metric = Callable[[Mapping[str, Any], Any], float]
 
 _MAX_MARGIN = 3.0  # dB
 _KEPT_BYTES = 1 << 29  # of the float model's answers; larger ones are computed again
@@ -30,10 +29,12 @@ class Score:
     spread: float  # how much it may differ on as many other samples
     metric: float | None = None
     float_metric: float | None = None
+    figure: Figure | None = None  # the same two, with their name and what more is known of them
+    interval: tuple[float, float] | None = None  # that holds the dB on all such samples, with 95% confidence
 
     def __str__(self) -> str:
-        own = "" if self.metric is None else f" and a metric of {self.metric:.4g} (float: {self.float_metric:.4g})"
-        return f"{self.snr:.1f} dB{own}"
+        interval = "" if self.interval is None else " ({:.1f} to {:.1f}, with 95% confidence)".format(*self.interval)
+        return f"{self.snr:.1f} dB{interval}" + (f"; {self.figure}" if self.figure else "")
 
 
 @dataclass(frozen=True)
@@ -48,10 +49,7 @@ class Goal:
             raise Error(f"The target SNR is a number of dB, not {self.snr!r}.")
         if (self.metric is None) != (self.max_loss is None):
             raise Error("A metric and max_loss go together. Give both.")
-        if self.metric is not None and not callable(self.metric):
-            raise Error("A metric is a function of the outputs and the labels that returns a number.")
-        if self.max_loss is not None and not (_is_number(self.max_loss) and self.max_loss >= 0):
-            raise Error(f"max_loss is a number from 0 up, not {self.max_loss!r}.")
+        check_metric(self.metric, self.max_loss)
         if not self.is_about_quality and self.size is None:
             raise Error("There is nothing to search for. Give target_snr, target_size, or a metric with max_loss.")
 
@@ -62,9 +60,21 @@ class Goal:
     def is_met(self, score: Score, *, with_margin: bool = False) -> bool:
         if self.snr is not None and score.snr < self.snr + with_margin * score.spread:
             return False
-        if score.metric is None or score.float_metric is None or self.max_loss is None:
-            return True
-        return score.float_metric - score.metric <= self.max_loss + 1e-9 * abs(score.float_metric)
+        return score.figure is None or self.max_loss is None or not score.figure.loses(self.max_loss)
+
+    def doubts(self, score: Score, samples: int) -> list[str]:
+        """What so few samples cannot show."""
+        found, figure = [], score.figure
+        if self.snr is not None and (score.interval is None or score.interval[0] < self.snr):
+            found.append(f"{samples} samples are too few to be sure of {self.snr:g} dB. Give more with --data")
+        if figure and figure.most_loss is None:
+            found.append(
+                f"the metric was measured on {samples} samples. If it counts right answers, a loss on "
+                f"{min(3 / samples, 1):.1%} of all inputs can go unseen"
+            )
+        elif figure and (figure.most_loss or 0) > (self.max_loss or 0):
+            found.append(f"{samples} samples are too few to be sure of a loss under {self.max_loss:g}")
+        return found
 
     def __str__(self) -> str:
         parts = [
@@ -75,19 +85,23 @@ class Goal:
         return " and ".join(part for part in parts if part)
 
 
-def _joined(arrays: Sequence[np.ndarray]) -> np.ndarray | Sequence[np.ndarray]:
-    """Along the first axis, or as a list if the other axes differ."""
-    arrays = [np.atleast_1d(array) for array in arrays]
-    return np.concatenate(arrays) if len({array.shape[1:] for array in arrays}) == 1 else arrays
+def _error(parts: Sequence[Closeness]) -> float | None:
+    """The standard error of the noise as a share of the signal, relative to that share."""
+    signals, noises = np.array([(each.signal, each.noise) for each in parts]).T
+    if len(parts) < 2 or not (signals.sum() and noises.sum() < math.inf):
+        return None
+    shares = noises / noises.sum() - signals / signals.sum() if noises.sum() else noises
+    return float(np.std(shares, ddof=1) * math.sqrt(len(parts)))
 
 
-def _spread(calls: Sequence[Closeness]) -> float:
-    """One standard error of the difference between the SNRs of two such sets of samples."""
-    signals, noises = np.array([(each.signal, each.noise) for each in calls]).T
-    if len(calls) < 2 or not (signals.sum() and 0 < noises.sum() < math.inf):
-        return 0.0
-    error = np.std(noises / noises.sum() - signals / signals.sum(), ddof=1) * math.sqrt(2 * len(calls))
-    return min(_MAX_MARGIN, 10 * math.log10(1 + error))
+def _interval(snr: float, error: float | None, count: int, looks: int) -> tuple[float, float] | None:
+    """Each look at the same samples is a further chance to be misled, so it widens the interval."""
+    if error is None:
+        return None
+    z, freedom = NormalDist().inv_cdf(1 - 0.025 / looks), count - 1
+    student = z + (z**3 + z) / (4 * freedom) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * freedom**2)
+    width = 10 / math.log(10) * student * error
+    return snr - width, snr + width
 
 
 class Judge:
@@ -96,7 +110,6 @@ class Judge:
     def __init__(self, float_model: Simulation, batches: Sequence[Batch], metric: Metric | None) -> None:
         self._float_model, self._batches, self._metric = float_model, batches, metric
         self._kept: list[Arrays] = []
-        self._float_metric = self._measure([self._expected(at) for at in range(len(batches))]) if metric else None
 
     def _expected(self, position: int) -> Arrays:
         if position < len(self._kept):
@@ -106,25 +119,25 @@ class Judge:
             self._kept.append(answer)
         return answer
 
-    def _measure(self, answers: Sequence[Arrays]) -> float | None:
-        if not self._metric:
-            return None
-        labels = [batch.labels for batch in self._batches if batch.labels is not None]
-        outputs = {name: _joined([answer[name] for answer in answers]) for name in answers[0]}
-        value = self._metric(outputs, _joined(labels) if labels else None)
-        try:
-            return float(value)
-        except (TypeError, ValueError):
-            raise Error(f"The metric returned {type(value).__name__}. Return one number; higher is better.") from None
-
-    def score(self, model: Model) -> Score:
-        simulation, whole, calls, answers = Simulation(model.program), Comparison(), [], []
+    def score(self, model: Model, looks: int = 1) -> Score:
+        """`looks` counts the models that these samples have judged, with this one."""
+        simulation, whole, parts = Simulation(model.program), Comparison(), list[Comparison]()
+        first = self._expected(0), self._batches[0]
+        tallies = [] if self._metric is None else tallies_for(self._metric, model.signature, *first)
         for position, batch in enumerate(self._batches):
             actual, expected = simulation.answer(batch), self._expected(position)
-            calls.append(Comparison())
-            for comparison in whole, calls[-1]:
-                comparison.add(actual, expected)
-            answers += [actual] if self._metric else []
+            whole.add(actual, expected)
+            by_sample = all(each.shape[:1] == (batch.count,) for each in (*actual.values(), *expected.values()))
+            for rows in [slice(at, at + 1) for at in range(batch.count)] if by_sample else [...]:
+                parts.append(Comparison())
+                parts[-1].add(*({name: array[rows] for name, array in each.items()} for each in (actual, expected)))
+            for tally in tallies:
+                tally.add(actual, expected, batch)
         worst = min(whole.outputs, key=lambda name: whole.outputs[name].snr)
-        spread = _spread([call.outputs[worst] for call in calls])
-        return Score(whole.snr, spread, self._measure(answers), self._float_metric)
+        error = _error([each.outputs[worst] for each in parts])
+        spread = min(_MAX_MARGIN, 10 * math.log10(1 + (error or 0) * math.sqrt(2)))
+        figure = tallies[0].figure(looks) if tallies else None
+        if tallies and figure is None:
+            raise Error(f"The samples give too little to measure {self._metric} on. Give more of them.")
+        ours, theirs = (figure.value, figure.float_value) if figure else (None, None)
+        return Score(whole.snr, spread, ours, theirs, figure, _interval(whole.snr, error, len(parts), looks))

@@ -14,7 +14,7 @@ Mix = tuple[int, ...]  # each group's place on its ladder
 
 AS_IS = "the recipe"
 BELOW = ("4 bits", "3 bits", "2 bits")  # for a size that the recipe misses
-ABOVE = ("8 bits", "run-time scales", "float input", "float16", "float32")
+ABOVE = ("8 bits", "run-time scales", "16-bit input", "float input", "float16", "float32")
 
 
 def _eight_bits(recipe: Recipe, node: Node) -> Changes:
@@ -29,8 +29,9 @@ def _eight_bits(recipe: Recipe, node: Node) -> Changes:
 
 def changes_at(rung: str, recipe: Recipe, node: Node) -> Changes:
     """What takes a node from the recipe to a rung. Each rung above the recipe includes those before it."""
-    weights, scales = recipe.weights_for(node), recipe.activations_for(node).scales
-    float_input = {} if scales == "none" or node.op_type == "Gather" else {"activations": "none"}
+    weights, activations = recipe.weights_for(node), recipe.activations_for(node)
+    float_input = {} if activations.scales == "none" or node.op_type == "Gather" else {"activations": "none"}
+    is_static = bool(float_input and node.weight) and activations.needs_statistics
     if rung in BELOW:
         bits = int(rung[0])
         if not node.weight or (weights.encoding.quantizes and weights.bits <= bits):
@@ -44,11 +45,11 @@ def changes_at(rung: str, recipe: Recipe, node: Node) -> Changes:
         case "8 bits":
             return raised
         case "run-time scales":
-            return raised | (
-                {"activations": "dynamic"}
-                if float_input and scales not in ("dynamic", "blocks") and node.weight
-                else {}
-            )
+            return raised | ({"activations": "dynamic"} if is_static and activations.bits == 8 else {})
+        case "16-bit input":
+            has_range = is_static or (node.weight and activations.is_in_rows and recipe.activations.needs_statistics)
+            wide = {"activations": {"scales": "static", "bits": 16}}
+            return raised | (wide if float_input and has_range and activations.bits == 8 else {})
         case "float input":
             return raised | float_input
         case "float16":

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pyqpipe.samples import Batch, Samples, read_samples
-from pyqpipe.samples.layout import has_batch_axis
+from pyqpipe.samples.reservoir import singles
 from pyqpipe.session.signature import TensorSpec
 from qpipe_dialect.errors import Error
 
@@ -17,20 +17,6 @@ class Parts(NamedTuple):
     calibration: Samples
     search: list[Batch]
     held_out: list[Batch]
-
-
-def singles(batch: Batch, specs: Sequence[TensorSpec]) -> list[Batch]:
-    if not has_batch_axis(specs):
-        return [batch]
-    rows = (slice(row, row + 1) for row in range(batch.count))
-    return [
-        Batch(
-            {name: array[row] for name, array in batch.inputs.items()},
-            1,
-            None if batch.labels is None else batch.labels[row],
-        )
-        for row in rows
-    ]
 
 
 def divide(specs: Sequence[TensorSpec], samples: Samples, held_out: Samples | None) -> Parts:

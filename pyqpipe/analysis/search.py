@@ -4,34 +4,42 @@ import math
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pyqpipe.analysis import ladder
-from pyqpipe.analysis.goals import Goal, Judge, Metric, Score
+from pyqpipe.analysis.goals import Goal, Judge, Score
 from pyqpipe.analysis.ladder import Mix
 from pyqpipe.analysis.parts import Parts, divide
 from pyqpipe.analysis.survey import survey
 from pyqpipe.analysis.trials import Builder
 from pyqpipe.calibration.statistics import is_statistics
+from pyqpipe.compiler import compile
 from pyqpipe.compression import compress
 from pyqpipe.loading import Source, load
 from pyqpipe.model import Model, header
 from pyqpipe.model.model import check_suffix
 from pyqpipe.recipe import Recipe
-from pyqpipe.samples import Samples, read_samples
+from pyqpipe.samples import Batch, Samples, read_samples
+from pyqpipe.session import Session
+from pyqpipe.simulation.measures import Metric
 from pyqpipe.simulation.opened import Simulation
 from pyqpipe.simulation.sites import find_sites
 from pyqpipe.support.files import StrPath
 from pyqpipe.support.sizes import parse_size
+from pyqpipe.support.turns import in_turns
 from qpipe_dialect.attributes import read
 from qpipe_dialect.context import ir_context
 from qpipe_dialect.errors import Error
+from qpipe_passes.plan.cures import Cures
 
 _GUESSES = 3  # by predicted noise, before plain bisection
 _CLOSE_ENOUGH = 0.005  # of the cost
 _JUDGINGS = 4
+_NO_GAIN = 0.95  # of the size or of the time
+_TIMING = 0.2  # seconds
 
 
 class TargetNotMet(Error):
@@ -49,10 +57,11 @@ class Choice:
     held_out: Score
     samples: int  # that were held out
     notices: tuple[str, ...]
+    speed: float | None = None  # as a multiple of the compiled float model's, on one thread
 
     def to_dict(self) -> dict[str, Any]:
         fields = {"changed": dict(self.changed), "size": self.size, "held_out": asdict(self.held_out)}
-        return {**fields, "held_out_samples": self.samples, "notices": list(self.notices)}
+        return {**fields, "held_out_samples": self.samples, "speed": self.speed, "notices": list(self.notices)}
 
     def __str__(self) -> str:
         names = defaultdict(list)
@@ -60,6 +69,7 @@ class Choice:
             names[rung].append(name)
         lines = [f"Changed to {rung}: {', '.join(group)}" for rung, group in names.items()] or ["No layer was changed."]
         lines.append(f"On {self.samples} samples that the search did not use: {self.held_out}")
+        lines += [f"It runs {self.speed:.2f} times as fast as the compiled float model"] if self.speed else []
         return "\n".join([*lines, *(f"Notice: {notice}" for notice in self.notices)])
 
 
@@ -71,8 +81,10 @@ def _saved_size(model: Model, suffix: str) -> int:
 
 class _Search:
     def __init__(self, model: Model, recipe: Recipe, goal: Goal, parts: Parts, suffix: str) -> None:
-        self.model, self.base, self.goal, self.parts, self.suffix = model, recipe, goal, parts, suffix
+        self.model, self.goal, self.parts, self.suffix = model, goal, parts, suffix
         self.builder, self.float_model = Builder(model, parts.calibration), Simulation(model.program)
+        self.cures = self.builder.build(recipe).cures  # those that the recipe chooses are where the search starts
+        self.base = recipe.with_cures(self.cures)
         self.judge = Judge(self.float_model, parts.search, goal.metric)
         self.groups: list[ladder.Group] = []
         self.scores: dict[Mix, Score] = {}
@@ -171,25 +183,44 @@ class _Search:
         """`is_held_out` says that the samples to judge on are no part of `calibration`."""
         judge, notices = Judge(self.float_model, self.parts.held_out, self.goal.metric), list[str]()
         count, closest = sum(batch.count for batch in self.parts.held_out), "It takes the float model"
-        for _, mix in zip(range(_JUDGINGS), self.candidates(), strict=False):
+        for looks, mix in zip(range(1, _JUDGINGS + 1), self.candidates(), strict=False):
             recipe, trial = self.recipe(mix), self.build(mix)
             sites = find_sites(self.model.program, trial.program)
             if all(site.bytes >= site.bytes_before and site.scales == "none" for site in sites):
                 break
-            score = None if is_held_out else judge.score(trial)
+            score = None if is_held_out else judge.score(trial, looks)
             if score is None or self.goal.is_met(score):
                 small = compress(self.model, recipe, calibration, check=not self.goal.is_about_quality)
-                final, size = judge.score(small), _saved_size(small, self.suffix)
+                final, size = judge.score(small, looks), _saved_size(small, self.suffix)
                 score = score if score and self.goal.is_met(final) else final
                 if self.goal.is_met(score) and size <= (self.goal.size or math.inf):
                     rungs = ladder.rungs_of(self.groups, mix).items()
-                    changed = {node.name: rung for node, rung in rungs if ladder.changes_at(rung, self.base, node)}
+                    changed = {node: cure.name for cure in (self.cures or Cures()).chosen for node in cure.nodes}
+                    changed |= {node.name: rung for node, rung in rungs if ladder.changes_at(rung, self.base, node)}
+                    notices += self.goal.doubts(score, count)
                     return Choice(small, recipe, changed, size, score, count, tuple(notices))
             missing = (self.goal.snr or 0) - score.snr
             self.shortfall = missing + 1 if missing > 0 else 3
             closest = f"The closest gives {score} on {count} held-out samples"
-            notices = ["a cheaper mix was judged first and missed the target, so the figure is a little optimistic"]
+            notices = ["a cheaper mix was judged first and missed the target, so the interval is wider"]
         raise TargetNotMet(f"No mix of precisions reaches {self.goal}. {closest}. Relax the target.")
+
+
+def weighed(choice: Choice, model: Model, whole: int, batch: Batch | None) -> Choice:
+    """With notices if it gains nothing on the float model, which has `whole` bytes."""
+    notices, speed = list(choice.notices), None
+    if whole and choice.size > _NO_GAIN * whole:
+        notices.append(f"the result is no smaller than float: it has {choice.size / whole:.0%} of the size")
+    try:
+        if batch:
+            runs = [partial(Session(compile(each), threads=1).run, batch.inputs) for each in (choice.model, model)]
+            ours, theirs = map(min, in_turns(runs, _TIMING))
+            speed = theirs / ours
+    except Error as error:
+        notices.append(f"the result was not timed: {error}")
+    if speed and _NO_GAIN * speed < 1:
+        notices.append(f"the result is no faster than float: it has {speed:.2f} times its speed on this CPU")
+    return replace(choice, notices=tuple(notices), speed=speed)
 
 
 def search(
@@ -204,12 +235,14 @@ def search(
     labels: object = None,
     data: object = None,
     suffix: str = ".mlir",
+    timed: bool = True,
 ) -> Choice:
     """Changes as little of `recipe` as meets the targets, or raises `TargetNotMet`.
 
-    `metric(outputs, labels)` returns a number that may fall by `max_loss` from the float model's. `target_size` is
-    that of the files when saved with `suffix`. The result is judged on `data`, or else on a quarter of the
-    `calibration` samples, which is set aside.
+    `metric` is the name of a task's measure, or `metric(outputs, labels)` returns a number. It may be worse by
+    `max_loss` than the float model's. `target_size` is that of the files when saved with `suffix`. The result is judged
+    on `data`, or else on a quarter of the `calibration` samples, which is set aside. If it is `timed`, it is compiled
+    for this CPU, and run in turns with the float model.
     """
     recipe, model = Recipe.of(recipe), load(model)
     with ir_context():
@@ -220,4 +253,5 @@ def search(
     (samples := read_samples(calibration, model, labels=labels)).keep()
     parts = divide(model.signature.inputs, samples, None if data is None else read_samples(data, model))
     suffix = check_suffix(Path(f"model{suffix}"))
-    return _Search(model, recipe, goal, parts, suffix).run(samples, is_held_out=data is not None)
+    choice = _Search(model, recipe, goal, parts, suffix).run(samples, is_held_out=data is not None)
+    return weighed(choice, model, whole, parts.held_out[0] if timed else None)

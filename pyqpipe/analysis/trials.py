@@ -1,18 +1,22 @@
 """Builds the models that a search tries, without doing the same work twice."""
 
+from dataclasses import replace as replace_fields
+
 from torch_mlir import ir
 
 from pyqpipe.calibration.statistics import Calibration, gather_statistics
-from pyqpipe.compression import compress
+from pyqpipe.compression import compress, curing
 from pyqpipe.compression.compressing import prepared
 from pyqpipe.compression.needs import Needs
 from pyqpipe.model import Model
 from pyqpipe.recipe import Recipe
 from pyqpipe.samples import Samples
+from pyqpipe.samples.reservoir import Reservoir
 from qpipe_dialect import ops
 from qpipe_dialect.context import ir_context
 from qpipe_passes.encodings.base import WeightOptions
 from qpipe_passes.graph import before, name_of, replace
+from qpipe_passes.numerics.effects import Effects
 from qpipe_passes.program import Program
 from qpipe_passes.weights.plan import options_for
 from qpipe_passes.weights.uses import FloatWeight, float_weights, weight_uses
@@ -60,9 +64,13 @@ class Builder:
                 with before(op):
                     replace(op.output, _copied(source.values_by_name()[str(key[0])], source, program))
         program.sweep()
-        if needs.samples or not needs.statistics:
+        if needs.samples or not (needs.statistics or needs.cures):
             return program, self._samples
-        self._statistics = self._statistics or gather_statistics(self._model, self._samples)
+        if self._statistics is None:  # trials do without sequential correction, which takes long and only helps
+            few = Reservoir(self._model.signature.inputs, curing.MOST)
+            statistics = gather_statistics(self._model, self._samples, reservoir=few)
+            effects = curing.effects_of(program, few) if needs.cures else None
+            self._statistics = replace_fields(statistics, effects=effects if isinstance(effects, Effects) else None)
         return program, self._statistics
 
     def build(self, recipe: Recipe) -> Model:

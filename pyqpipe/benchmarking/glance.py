@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from pyqpipe.benchmarking.timing import in_turns, made_up, open_peer
+from pyqpipe.benchmarking.timing import made_up, open_peer
 from pyqpipe.model import Model
 from pyqpipe.samples import read_samples
 from pyqpipe.session import Session
@@ -16,6 +16,7 @@ from pyqpipe.session.compiled import Compiled
 from pyqpipe.session.generation.generator import Generator
 from pyqpipe.session.usage import Carried
 from pyqpipe.support.files import TemporaryFolder
+from pyqpipe.support.turns import in_turns
 from qpipe_dialect.errors import Error
 
 _SECONDS, _TOKENS = 1.0, 32

@@ -4,8 +4,7 @@ import json
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -26,10 +25,10 @@ from pyqpipe.simulation.onnx_runtime import Reference
 from pyqpipe.support.files import TemporaryFolder
 from pyqpipe.support.progress import waiting
 from pyqpipe.support.tables import aligned
+from pyqpipe.support.turns import in_turns
 from qpipe_dialect.errors import Error
 from qpipe_passes import pipeline
 
-_ROUNDS = 5
 _SHOWN_NODES = 30
 _TOKENS = 128  # in a made-up text
 _PEER = "ONNX Runtime"
@@ -137,22 +136,6 @@ def open_peer(
         model.save(path)
     (peer := Reference(path, optimized=True, threads=threads)).run(inputs)
     return peer, path
-
-
-def in_turns(calls: Sequence[Callable[[], object]], seconds: float) -> list[list[float]]:
-    """Taking turns lets a change in the machine's speed reach all alike. Each turn's first call refills the caches."""
-    times: list[list[float]] = [[] for _ in calls]
-    for _ in range(_ROUNDS):
-        for call, own in zip(calls, times, strict=True):
-            call()
-            end = time.perf_counter() + seconds / _ROUNDS / len(calls)
-            while True:
-                start = time.perf_counter()
-                call()
-                own.append((now := time.perf_counter()) - start)
-                if now >= end:
-                    break
-    return times
 
 
 def _timing(name: str, times: list[float], path: Path, inputs: Mapping[str, np.ndarray], threads: int) -> Timing:

@@ -19,6 +19,7 @@ from pyqpipe.loading import Source, load
 from pyqpipe.model import Model, header
 from pyqpipe.samples import Samples, read_samples
 from pyqpipe.samples.progress import track
+from pyqpipe.samples.reservoir import Reservoir
 from pyqpipe.support.files import StrPath, writing
 from pyqpipe.support.progress import waiting
 from qpipe_dialect.attributes import read
@@ -26,6 +27,7 @@ from qpipe_dialect.context import ir_context
 from qpipe_dialect.errors import Error
 from qpipe_dialect.store import WeightStore, digest
 from qpipe_passes.numerics.channels import Channels
+from qpipe_passes.numerics.effects import Effects
 from qpipe_passes.numerics.statistics import Statistics
 from qpipe_passes.plan.collect import Collector
 from qpipe_passes.weights.widen import WidenFloat16
@@ -41,6 +43,7 @@ class Calibration:
     samples: int
     source: str  # the digest of the model that they are of
     notices: tuple[str, ...] = ()
+    effects: Effects | None = None  # which a search measures once for all its trials. They are not merged or saved
 
     def merge(self, *others: "Calibration | StrPath") -> "Calibration":
         """The statistics that one run on the samples of all would give. `others` may be saved files."""
@@ -145,9 +148,14 @@ def calibrate(model: Source, samples: object, *, executor: Executor | None = Non
 
 
 def gather_statistics(
-    model: Model, batches: Samples, executor: Executor | None = None, *, histograms: bool = True
+    model: Model,
+    batches: Samples,
+    executor: Executor | None = None,
+    *,
+    histograms: bool = True,
+    reservoir: Reservoir | None = None,
 ) -> Calibration:
-    """Without `histograms`, they serve only the min/max observer."""
+    """Without `histograms`, they serve only the min/max observer. A `reservoir` is filled on the way."""
     with ir_context():
         WidenFloat16()(program := model.program.copy())
         program.sweep()
@@ -155,6 +163,7 @@ def gather_statistics(
     with waiting("Compiling for calibration"):
         probe = Probe(program, [*collector.names, *wanted_outputs(model)], find_target("cpu"))
     pending = guarded(model, probe, track(batches, "Calibrating"), batches.notices)
+    pending = pending if reservoir is None else reservoir.passing(pending)
     count = collect_in_shards(executor, probe, collector, pending) if executor else 0
     for batch in pending:
         count += batch.count

@@ -30,6 +30,12 @@ TargetSnr = Annotated[
 TargetSize = Annotated[
     str | None, typer.Option(metavar="20MB|25%", help="Finds the most exact mix of precisions that fits.")
 ]
+MetricName = Annotated[
+    str | None, typer.Option(metavar="characters|words|boxes|neighbours", help="The task's own measure.")
+]
+MaxLoss = Annotated[
+    float | None, typer.Option(metavar="POINTS", help="By how much --metric may be worse than the float model's.")
+]
 MaxSize = Annotated[
     str | None,
     typer.Option(metavar="92MB", help="For w4a8: gives each weight the bits that best fill this .vmfb size."),

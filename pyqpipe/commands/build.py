@@ -9,7 +9,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import pyqpipe
-from pyqpipe.commands.accuracy import Data, MaxSize, ReportPath, TargetSize, TargetSnr, check_report
+from pyqpipe.commands.accuracy import (
+    Data,
+    MaxLoss,
+    MaxSize,
+    MetricName,
+    ReportPath,
+    TargetSize,
+    TargetSnr,
+    check_report,
+)
 from pyqpipe.commands.options import (
     RECIPE_HELP,
     CacheType,
@@ -95,13 +104,16 @@ def compress(
         bool, typer.Option("--signed-weights", help="Keeps an ONNX file's weights int8, for processors with VNNI.")
     ] = False,
     max_size: MaxSize = None,
+    metric: MetricName = None,
+    max_loss: MaxLoss = None,
 ) -> None:
     """Compress a model, and save it as .mlir or as ONNX. Exits with 1 if nothing meets a target."""
     from pyqpipe.analysis.analyze import describe
     from pyqpipe.calibration.statistics import is_statistics
     from pyqpipe.samples import read_samples
 
-    is_search, protect = target_snr is not None or target_size is not None, inputs_of(model, recipe, calibration, data)
+    is_search = any(each is not None for each in (target_snr, target_size, metric, max_loss))
+    protect = inputs_of(model, recipe, calibration, data)
     _check_model_output(output, protect)
     check_report(report, protect)
     if save_recipe := save_recipe or (output.with_suffix(".recipe.toml") if is_search else None):
@@ -127,6 +139,8 @@ def compress(
                 calibration,
                 target_snr=target_snr,
                 target_size=target_size,
+                metric=metric,
+                max_loss=max_loss,
                 data=data,
                 suffix=output.suffix,
             )
@@ -138,6 +152,7 @@ def compress(
         small, chosen = choice.model, choice.recipe
     else:
         small = pyqpipe.compress(loaded, chosen, calibration, plan_only=plan_only, check=check, max_size=max_size)
+        chosen = chosen.with_cures(small.cures)
     analysis = None
     if report:
         source = data or (None if is_statistics(calibration) else calibration)

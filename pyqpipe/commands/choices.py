@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from pyqpipe.analysis.parts import singles
 from pyqpipe.model import Model
 from pyqpipe.model.summary import multiplies
 from pyqpipe.samples import Batch, Samples
 from pyqpipe.samples.raw import spread
+from pyqpipe.samples.reservoir import singles
 from qpipe_dialect import ops
 from qpipe_dialect.context import ir_context
 from qpipe_dialect.errors import Error

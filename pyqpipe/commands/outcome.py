@@ -44,7 +44,8 @@ def closeness(report: Report | None, without_data: bool) -> list[str]:
 def skips(summary: Summary) -> list[str]:
     """Counts, where `compress` lists the names."""
     counts = Counter((skip.kind, skip.reason) for skip in summary.skips)
-    return [
+    cures = Counter(cure.name for cure in summary.cures.chosen for _ in cure.nodes) if summary.cures else Counter()
+    return [f"Cured with {name}: {count} node{'s' * (count > 1)}" for name, count in cures.items()] + [
         f"{SKIP_HEADS[kind]}: {count} {'weight' if kind == 'weight' else 'node'}{'s' * (count > 1)}, because {reason}"
         for (kind, reason), count in counts.items()
     ]

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 import pyqpipe
+from pyqpipe.commands.accuracy import MaxLoss, MetricName
 from pyqpipe.commands.options import (
     CheckFloat,
     Json,
@@ -70,6 +71,8 @@ def validate(
     shape: Shapes = None,
     as_json: Json = False,
     check_float: CheckFloat = True,
+    metric: MetricName = None,
+    max_loss: MaxLoss = None,
 ) -> None:
     """Check the compiler against the simulated model, and the compression against float. Exits with 1 on failure."""
     shapes = parse_shapes(shape)
@@ -83,6 +86,8 @@ def validate(
         target,
         labels=labels,
         bundle=bundle,
+        metric=metric,
+        max_loss=max_loss,
         **options,
     )
     show(as_json, report.to_dict(), str(report))

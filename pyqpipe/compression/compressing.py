@@ -1,11 +1,15 @@
 """`compress` and `run_passes`: from one model to another."""
 
 from concurrent.futures import Executor
+from dataclasses import replace
+from functools import partial
 
 from pyqpipe.calibration.executors import check_executor
-from pyqpipe.calibration.statistics import Calibration, is_statistics, open_calibration
-from pyqpipe.compression import health
+from pyqpipe.calibration.measurements import Probed
+from pyqpipe.calibration.statistics import is_statistics, open_calibration
+from pyqpipe.compression import curing, health
 from pyqpipe.compression.needs import Needs
+from pyqpipe.compression.second_tries import tried
 from pyqpipe.loading import Source, load
 from pyqpipe.model import Model, header
 from pyqpipe.recipe import Recipe
@@ -67,21 +71,28 @@ def compress(
         raise Error("With fake, weights are stored as floats, and fit in no max_size. Leave one out.")
     program = prepared(model.program, recipe)
     needs, check = Needs.of(recipe, program), check and not plan_only and not is_statistics(calibration)
-    if calibration is not None and not (needs.statistics or needs.samples or check or size):
+    if calibration is not None and not (needs.statistics or needs.samples or needs.cures or check or size):
         program.notices.append("the recipe needs no calibration for this model, so the samples were not read")
         calibration = None
-    is_unread = is_statistics(calibration) and not needs.statistics  # and so may be another model's
-    needs.check(opened := Calibration({}, 0, "") if is_unread else open_calibration(model, calibration))
+    has_statistics = is_statistics(calibration)  # if they are not needed, they may be another model's
+    opened = None if has_statistics and not (needs.statistics or needs.cures) else open_calibration(model, calibration)
+    needs.check(opened, has_statistics=has_statistics)
     if check and isinstance(opened, Samples):
         opened.keep(health.MOST)
-    given = needs.gather(model, opened, executor)
+    given, cures = needs.gather(model, program, opened, executor)
+    if not (size or isinstance(opened, Samples)) and (spared := curing.without_samples(program, recipe)):
+        given, cures = replace(given, choices=recipe.with_cures(spared)), spared
+    build = partial(run, program, _pipeline(recipe, size, plan_only=plan_only, fake=fake))
     with waiting("Compressing"):
-        program = run(program, _pipeline(recipe, size, plan_only=plan_only, fake=fake), given)
+        if cures and given.effects and isinstance(given.measurements, Probed) and not plan_only:
+            result, cures, is_healthy = tried(program, recipe, given, cures, build, given.measurements.samples)
+        else:
+            result, is_healthy = build(given), False
     if opened:
-        program.notices += [notice for notice in opened.notices if notice not in program.notices]
-    if check and isinstance(opened, Samples):
-        program.notices += health.check(model.program, program, recipe, opened)
-    return Model(program, model.sources)
+        result.notices += [notice for notice in opened.notices if notice not in result.notices]
+    if check and isinstance(opened, Samples) and not is_healthy:
+        result.notices += health.check(model.program, result, recipe.with_cures(cures), opened)
+    return Model(result, model.sources, cures=cures)
 
 
 def run_passes(
@@ -99,6 +110,7 @@ def run_passes(
     needs = Needs.of(Recipe.of(recipe), model.program)
     if isinstance(opened := open_calibration(model, calibration), Samples):
         opened.keep()  # any number of passes may read them
-    program = run(model.program, pipeline, needs.gather(model, opened))
+    given, cures = needs.gather(model, model.program, opened)
+    program = run(model.program, pipeline, given)
     program.notices += [notice for notice in (opened.notices if opened else ()) if notice not in program.notices]
-    return Model(program, model.sources)
+    return Model(program, model.sources, cures=cures)

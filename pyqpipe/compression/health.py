@@ -2,12 +2,15 @@
 
 import math
 import warnings
+from itertools import starmap
+from typing import NamedTuple
 
+from pyqpipe.model import header
 from pyqpipe.model.summary import multiplies
 from pyqpipe.recipe import Recipe
 from pyqpipe.samples import Batch, Samples
 from pyqpipe.simulation.errors import affordable, first_batches, layer_errors
-from pyqpipe.simulation.metrics import MIN_AGREEMENT, MIN_SNR, Comparison
+from pyqpipe.simulation.metrics import MIN_AGREEMENT, MIN_SNR, Closeness, Comparison
 from pyqpipe.simulation.opened import Arrays, Simulation
 from pyqpipe.simulation.sites import Site, find_sites
 from qpipe_dialect.context import ir_context
@@ -22,30 +25,44 @@ _LARGEST = 1 << 30  # bytes of weights; the simulation holds them all in float32
 _NAMED = 3
 
 
-def _float_answers(exact: Program, batches: list[Batch]) -> list[Arrays]:
-    """Of as many batches as fit in memory."""
-    model, answers, size = Simulation(exact), [], 0
-    for batch in batches:
-        answers.append(model.answer(batch))
-        if (size := size + sum(array.nbytes for array in answers[-1].values())) > _ANSWER_BYTES:
-            break
-    return answers
+class Look(NamedTuple):
+    snr: float  # of the worst output
+    symptom: str | None  # of a ruined model
 
 
-def _symptom(exact: Program, compressed: Program, batches: list[Batch]) -> str | None:
-    answers = _float_answers(exact, batches)  # one model at a time is in memory
-    model, outputs = Simulation(compressed), Comparison()
-    for batch, expected in zip(batches, answers, strict=False):
-        outputs.add(model.answer(batch), expected)
-    for name, each in outputs.outputs.items():
+class Trial:
+    """The float model's answers on the first few samples: as many as take a few seconds, and fit in memory."""
+
+    @ir_context()
+    def __init__(self, exact: Program, samples: Samples) -> None:
+        count = _WORK / max(sum(map(multiplies, exact.all_ops())), 1)
+        self.batches = first_batches(samples, int(min(MOST, max(_FEWEST, count))))
+        self._features = {spec.name for spec in header.signature_of(exact).outputs if spec.features}
+        model, self._answers, size = Simulation(exact), list[Arrays](), 0
+        for batch in self.batches:
+            self._answers.append(model.answer(batch))
+            if (size := size + sum(array.nbytes for array in self._answers[-1].values())) > _ANSWER_BYTES:
+                break
+
+    def _symptom(self, name: str, each: Closeness) -> str | None:
         if each.snr < MIN_SNR:
             return f"the output {name} has a signal-to-noise ratio of {each.snr:.1f} dB against float"
         # Logits with a large common offset keep their ratio when all else is lost. Few samples must not raise an alarm.
-        least = MIN_AGREEMENT.get(answers[0][name].ndim, 0) / 100
+        least = MIN_AGREEMENT.get(self._answers[0][name].ndim, 0) / 100 * (name not in self._features)
         chance = _SIGMAS * math.sqrt(each.tops * least * (1 - least))
         if each.same_top < min(least * each.tops - chance, _CLEARLY_RUINED * each.tops):
             return f"the output {name} has float's top-1 answer on only {each.same_top} of {each.tops}"
-    return None
+        return None
+
+    def look_at(self, compressed: Program) -> Look:
+        model, outputs = Simulation(compressed), Comparison()
+        for batch, expected in zip(self.batches, self._answers, strict=False):
+            outputs.add(model.answer(batch), expected)
+        return Look(outputs.snr, next(filter(None, starmap(self._symptom, outputs.outputs.items())), None))
+
+
+def is_too_large(program: Program) -> bool:
+    return sum(array.nbytes for array in program.store.values()) > _LARGEST
 
 
 def _advice(site: Site, recipe: Recipe) -> str:
@@ -77,15 +94,12 @@ def _diagnosis(exact: Program, compressed: Program, recipe: Recipe, batches: lis
 
 def check(exact: Program, compressed: Program, recipe: Recipe, samples: Samples) -> list[str]:
     """Notices. A healthy model gets none."""
-    if sum(array.nbytes for array in exact.store.values()) > _LARGEST:
+    if is_too_large(exact):
         return ["a model of over 1 GiB is not tried on the samples. Validate it"]
-    with ir_context():
-        count = _WORK / max(sum(map(multiplies, exact.all_ops())), 1)
-    batches = first_batches(samples, int(min(MOST, max(_FEWEST, count))))
     try:
-        if not (symptom := _symptom(exact, compressed, batches)):
+        if not (symptom := (trial := Trial(exact, samples)).look_at(compressed).symptom):
             return []
-        notice = f"this recipe has ruined the model: {symptom}. {_diagnosis(exact, compressed, recipe, batches)}"
+        notice = f"this recipe has ruined the model: {symptom}. {_diagnosis(exact, compressed, recipe, trial.batches)}"
     except Error as error:
         return [f"the result was not tried on the samples: {error}"]
     warnings.warn(notice, stacklevel=3)

@@ -8,13 +8,16 @@ from pyqpipe.calibration.executors import in_order
 from pyqpipe.calibration.float_check import guard
 from pyqpipe.calibration.measurements import Probed
 from pyqpipe.calibration.statistics import Calibration, gather_statistics
+from pyqpipe.compression import curing
 from pyqpipe.model import Model
 from pyqpipe.recipe import Recipe
 from pyqpipe.samples import Samples
+from pyqpipe.samples.reservoir import Reservoir
 from qpipe_dialect.context import ir_context
 from qpipe_dialect.errors import Error
 from qpipe_passes.encodings.base import WeightOptions
 from qpipe_passes.graph import node_name
+from qpipe_passes.plan.cures import Cures
 from qpipe_passes.plan.nodes import computing_ops, plannable_nodes
 from qpipe_passes.plan.options import Node
 from qpipe_passes.program import Given, Program
@@ -27,6 +30,7 @@ class Needs:
     guided: tuple[WeightOptions, ...]  # the options that would have GPTQ round a weight
     statistics: bool
     histograms: bool
+    cures: bool  # whether samples would be used to measure the layers' effects
 
     @staticmethod
     @ir_context()
@@ -41,6 +45,8 @@ class Needs:
             tuple(wish for wish in weights if wish.wants_samples),
             any(wish.needs_statistics for wish in activations),
             any(wish.observer != "minmax" for wish in activations),
+            any(wish.is_in_rows for wish in activations)
+            and any(wish.takes_cures for wish in (recipe.activations, *activations)),
         )
 
     @property
@@ -48,25 +54,37 @@ class Needs:
         """Whether samples give more than their statistics would."""
         return bool(self.guided) or self.recipe.uses_float16
 
-    def check(self, calibration: Samples | Calibration | None) -> None:
+    def check(self, calibration: Samples | Calibration | None, *, has_statistics: bool) -> None:
         """Refuses now what a pass would refuse after the long work."""
         if not isinstance(calibration, Samples):
-            refuse_without_samples(self.guided, has_statistics=calibration is not None)
+            refuse_without_samples(self.guided, has_statistics=has_statistics)
         if self.statistics and calibration is None:
             raise Error(
                 "The recipe quantizes activations, and that needs sample inputs. Give about 100 with --calibration."
             )
 
     def gather(
-        self, model: Model, calibration: Samples | Calibration | None, executor: Executor | None = None
-    ) -> Given:
+        self,
+        model: Model,
+        program: Program,
+        calibration: Samples | Calibration | None,
+        executor: Executor | None = None,
+    ) -> tuple[Given, Cures | None]:
+        """`program` is the one that the passes will get."""
         given = partial(Given, self.recipe, mapper=partial(in_order, executor) if executor else map)
+        if isinstance(calibration, Calibration) and calibration.effects and self.cures:
+            return curing.choose(program, self.recipe, given(calibration.tensors, effects=calibration.effects))
         if not isinstance(calibration, Samples):
-            return given(calibration.tensors if calibration else None)
-        if bool(self.guided) + self.statistics + self.recipe.uses_float16 > 1:
+            cures = curing.unmeasured("saved statistics hold no samples") if self.cures and calibration else None
+            return given(calibration.tensors if calibration else None), cures
+        if bool(self.guided) + (self.statistics or self.cures) + self.recipe.uses_float16 > 1:
             calibration.keep()
-        if not self.statistics:
+        if not (self.statistics or self.cures):
             guard(model, calibration)
-            return given(None, Probed(calibration))
-        statistics = gather_statistics(model, calibration, executor, histograms=self.histograms)
-        return given(statistics.tensors, Probed(calibration))
+            return given(None, Probed(calibration)), None
+        few = Reservoir(model.signature.inputs, curing.MOST) if self.cures else None
+        statistics = gather_statistics(model, calibration, executor, histograms=self.histograms, reservoir=few)
+        if few is None:
+            return given(statistics.tensors, Probed(calibration)), None
+        measurements = Probed(calibration if self.samples else few.samples())
+        return curing.cure(program, self.recipe, given(statistics.tensors, measurements), few)

@@ -27,6 +27,7 @@ from qpipe_dialect.errors import Error
 from qpipe_dialect.packing import pack
 from qpipe_dialect.store import WeightStore
 from qpipe_dialect.tensors import tensor_type
+from qpipe_dialect.weight_ops import LutToDense
 from qpipe_passes.graph import (
     BROADCASTS,
     FORMER,
@@ -39,6 +40,7 @@ from qpipe_passes.graph import (
     set_name,
 )
 from qpipe_passes.lower.onnx.forms import why_refused
+from qpipe_passes.numerics.narrow_floats import NarrowFloat, as_small_as_exact
 from qpipe_passes.onnx_ops import OnnxOp
 from qpipe_passes.program import Program
 from qpipe_passes.rewrite.remove_redundant_pairs import RemoveRedundantPairs
@@ -95,6 +97,14 @@ class Importer:
         write(op, "bits", bits)
         return op.output
 
+    def narrow_floats(self, codes: Any, kind: NarrowFloat) -> ir.Value:
+        indices, rank = kind.nearest(codes.const_value.numpy() * np.float32(kind.step)), len(codes.shape)
+        operands = (
+            self.stored(codes.name, indices, kind.bits if kind.bits < 8 else None),
+            self.stored(f"{codes.name}.{kind.name}", kind.table.reshape(*(1,) * rank, -1, 1)),
+        )
+        return LutToDense(*operands, (0,) * rank, 0, tensor_type(indices.shape, np.float32)).output
+
     def compressed_weight(self, node: Any, scale: np.ndarray, zero_point: np.ndarray) -> ir.Value:
         codes, block = node.inputs[0], parameters.block_of(node)
         name, counts = codes.name, block_counts(codes.shape, block)
@@ -102,7 +112,10 @@ class Importer:
         key = codes, block, scale.tobytes(), zero_point.tobytes()
         if key not in self.decoded:
             with self.top, ir.Location.name(name):
-                if codes not in self.codes:
+                if kind := codes.const_value.meta.get(parameters.NARROW):
+                    scale, self.codes[codes] = scale / np.float32(kind.step), self.narrow_floats(codes, kind)
+                    scale = as_small_as_exact(scale)
+                elif codes not in self.codes:
                     self.codes[codes] = self.stored(name, codes.const_value.numpy(), bits)
                 scale = scale.reshape(counts).astype(np.float16 if scale.dtype == np.float16 else np.float32)
                 zero_point = zero_point.reshape(counts).astype(dtype)

@@ -1,6 +1,6 @@
 """A model between loading and compiling."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx
@@ -13,6 +13,7 @@ from pyqpipe.support.files import StrPath
 from qpipe_dialect.attributes import read
 from qpipe_dialect.context import ir_context
 from qpipe_dialect.errors import Error
+from qpipe_passes.plan.cures import Cures
 from qpipe_passes.program import ATTACHED, Program
 
 
@@ -32,6 +33,7 @@ class Model:
     proto: onnx.ModelProto | None = None  # the same, for a model that came from no ONNX file
     check_float: bool = True  # whether it is compared with ONNX Runtime when there are samples
     pooled_from: tuple[str, ...] = ()  # the outputs of its ONNX source, if it goes on from those to pool them
+    cures: Cures | None = None  # what `compress` chose for it. Files do not hold that
 
     @property
     def source(self) -> Path | onnx.ModelProto | None:
@@ -54,7 +56,7 @@ class Model:
     def summary(self) -> Summary:
         """The size before and after, the share of multiplies in integers, and each skip with its reason."""
         with ir_context():
-            return summarize(self.program)
+            return replace(summarize(self.program), cures=self.cures)
 
     def save(self, path: StrPath, *, exact: bool = False, signed_weights: bool = False) -> tuple[str, ...]:
         """Writes `.mlir`, with a `.safetensors` file beside it, or `.onnx`. Returns notices.

@@ -3,7 +3,7 @@
 import math
 import textwrap
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -14,7 +14,9 @@ from qpipe_dialect import ops
 from qpipe_dialect.attributes import read
 from qpipe_dialect.tensors import dtype_of, shape_of
 from qpipe_passes import onnx_ops, pipeline
+from qpipe_passes.fuse.planes import LOW_BYTES
 from qpipe_passes.graph import SKIP, node_name
+from qpipe_passes.plan.cures import Cure, Cures
 from qpipe_passes.program import Program
 from qpipe_passes.weights.float16 import FLOAT32
 from qpipe_passes.weights.uses import FloatWeight
@@ -40,6 +42,7 @@ class Summary:
     skips: tuple[Skip, ...]
     notices: tuple[str, ...]
     dynamic: bool = False  # then attention's share grows with the real length
+    cures: Cures | None = None
 
     @property
     def integer_share(self) -> float:
@@ -54,6 +57,7 @@ class Summary:
             f"Size: {self.bytes_before:,} -> {self.bytes_after:,} bytes ({share:.1%})",
             f"Multiplies in integers: {self.integer_share:.1%}" + ", with each dynamic dimension as 1" * self.dynamic,
         ]
+        lines += _cure_lines(self.cures) if self.cures else []
         names = defaultdict(list)
         for skip in self.skips:
             names[skip.kind, skip.reason].append(skip.name)
@@ -62,6 +66,28 @@ class Summary:
             wrapped = textwrap.wrap(", ".join(group), 108, break_long_words=False, break_on_hyphens=False)
             lines += [f"  {line}" for line in wrapped]
         return "\n".join([*lines, *(f"Notice: {notice}" for notice in self.notices)])
+
+
+def _price(cures: Sequence[Cure]) -> str:
+    shares = {"time": sum(cure.time for cure in cures), "bytes": sum(cure.size for cure in cures)}
+    return " and ".join(f"{share:.2%} more {what}" for what, share in shares.items() if share > 0) or "nothing"
+
+
+def _cure_lines(cures: Cures) -> list[str]:
+    if cures.before is None or cures.after is None:
+        return [f"Cures: {cures.remark}"] * bool(cures.remark)
+    head = f"Cures, by each layer's effect on the outputs in {cures.samples} runs: "
+    if cures.chosen:
+        head += f"about {cures.before:.0f} -> {cures.after:.0f} dB, for about {_price(cures.chosen)}"
+    else:
+        head += f"about {min(cures.before, 99):.0f} dB, and none that has a price is worth it"
+    lines = [head]
+    for cure in cures.chosen:
+        why = f"{cure.before:.0f} -> {min(cure.after, 99):.0f} dB by itself, for {_price([cure])}"
+        lines.append(f"  {cure.name} for {', '.join(cure.nodes)}: {why}")
+    if cures.measured is not None:
+        lines.append(f"  measured: {cures.measured:.1f} dB, on a few of the samples that calibrated it")
+    return lines + [f"  {cures.remark}"] * bool(cures.remark)
 
 
 def _count(sizes: Iterable[int | None]) -> int:
@@ -94,7 +120,8 @@ def summarize(program: Program) -> Summary:
     )
     skips += tuple(Skip("float32", node_name(op), reason) for op in program.all_ops() if (reason := read(op, FLOAT32)))
     fused = pipeline.run(program, "fuse")  # counts what will really run
-    counts = [(multiplies(op), _is_integer(op)) for op in fused.all_ops() if multiplies(op)]
+    counted = (op for op in fused.all_ops() if multiplies(op) and LOW_BYTES not in op.attributes)
+    counts = [(multiplies(op), _is_integer(op)) for op in counted]
     return Summary(
         read(program.module, header.SOURCE_BYTES, 0),
         sum(array.nbytes for array in program.store.values()),

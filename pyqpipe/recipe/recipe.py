@@ -1,6 +1,7 @@
 """Recipes: presets, their changes, and which options hold for which node."""
 
 import fnmatch
+import glob
 import os
 import reprlib
 import unicodedata
@@ -14,6 +15,7 @@ from pyqpipe.recipe.tables import CHANGES, SECTIONS, checked_keys, keyword, read
 from pyqpipe.support.files import StrPath, writing
 from qpipe_dialect.errors import Error, suggest
 from qpipe_passes.encodings.base import ENCODINGS, WeightOptions
+from qpipe_passes.plan.cures import CURES, Cures
 from qpipe_passes.plan.options import ActivationOptions, Node
 
 FORMAT = 1
@@ -23,6 +25,7 @@ PRESETS: dict[str, tuple[WeightOptions, ActivationOptions]] = {
     **{name: (_WEIGHTS[name], ActivationOptions()) for name in sorted(_WEIGHTS)},
     "w4a8": (WeightOptions("blocks", bits=4), ActivationOptions("blocks")),
     "w8a8": (_INT8, ActivationOptions("auto")),
+    "w8a16": (_INT8, ActivationOptions("static", bits=16)),
     "w8a8-dynamic": (_INT8, ActivationOptions("dynamic")),
 }
 
@@ -142,7 +145,7 @@ class Recipe:
         self._common = _Options(*PRESETS[self.base]).changed(self._changes)
         self._common.check("The recipe")
         for override in self._overrides if len(self._overrides) == 1 else ():  # several may hold only together
-            self._common.changed(override.changes).check(override.where)
+            self._usual(override.op_type or "").changed(override.changes).check(override.where)
 
     @property
     def weights(self) -> WeightOptions:
@@ -210,16 +213,38 @@ class Recipe:
         table = self.to_dict()
         return Recipe.from_dict({**table, "override": [*table.get("override", ()), *overrides]}, self.selector)
 
+    def with_cures(self, cures: Cures | None) -> "Recipe":
+        """A new recipe that names the `cures` of a compressed model, and chooses no others."""
+        if cures is None or not cures.chosen:
+            return self
+        table = self.to_dict()
+        if any(cure.name == "8-bit weights" for cure in cures.chosen):
+            table["weights"] = {**table.get("weights", {}), "spare": 0.0}
+        if self.activations.scales == "auto":
+            table["activations"] = {**table.get("activations", {}), "slowdown": 0.0}
+        overrides = [
+            {**each, "activations": {**each["activations"], "slowdown": 0.0}}
+            if "slowdown" in each.get("activations", ()) or each.get("activations", {}).get("scales") == "auto"
+            else each
+            for each in table.get("override", ())
+        ]
+        overrides += [{"name": glob.escape(node), **CURES[cure.name]} for cure in cures.chosen for node in cure.nodes]
+        return Recipe.from_dict({**table, "override": overrides}, self.selector)
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Recipe) and (self.to_dict(), self.selector) == (other.to_dict(), other.selector)
 
     def __repr__(self) -> str:
         return f"Recipe.from_dict({self.to_dict()}{f', {self.selector!r}' if self.selector else ''})"
 
+    def _usual(self, op_type: str) -> _Options:
+        weights = self._common.weights
+        if op_type.lower() == "gather" and PRESETS[self.base][0].encoding.quantizes and weights.encoding.quantizes:
+            return replace(self._common, weights=weights.encoding.for_embeddings(weights))
+        return self._common
+
     def _options(self, node: Node) -> _Options:
-        options, weights = self._common, self._common.weights
-        if node.op_type == "Gather" and PRESETS[self.base][0].encoding.quantizes and weights.encoding.quantizes:
-            options = replace(options, weights=weights.encoding.for_embeddings(weights))
+        options = self._usual(node.op_type)
         applying = (override for override in self._overrides if override.applies(node))
         for override in sorted(applying, key=lambda each: each.name is not None):  # a name beats an op type
             options = options.changed(override.changes)

@@ -22,6 +22,7 @@ from qpipe_passes.weights.encoding import NOISE
 from qpipe_passes.weights.uses import stored_parts
 
 _TIME = {"static": 1.0, "dynamic": 1.3, "none": 4.0}  # of a multiply, roughly, by how the layer's input is quantized
+_TIME_OF_WORDS = 2.2
 
 
 @dataclass(frozen=True)
@@ -47,11 +48,16 @@ class Site:
 
     @property
     def time(self) -> float:
-        return self.multiplies * _TIME[self.scales]
+        return self.multiplies * _TIME[self.scales] * (_TIME_OF_WORDS if self._is_wide else 1)
+
+    @property
+    def _is_wide(self) -> bool:
+        return self.quantization is not None and self.quantization.dtype.endswith("16")
 
     @property
     def precision(self) -> str:
         coding = {"static": "8-bit input", "dynamic": "8-bit input, run-time scales", "none": ""}[self.scales]
+        coding = "16-bit input" if self._is_wide else coding
         return "; ".join(filter(None, (self.encoding, coding))) or "float32"
 
 

@@ -1,28 +1,16 @@
 """Runs a program in ONNX Runtime a few ops at a time, on all samples, so that a pass can change what is still ahead."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
-import onnx_ir
 from torch_mlir import ir
 
-from pyqpipe.model.onnx_export.graph import Exporter, described
+from pyqpipe.model.onnx_export.graph import Exporter
 from pyqpipe.samples import Batch
-from pyqpipe.simulation.onnx_runtime import Reference
-from qpipe_dialect.tensors import dtype_of, is_tensor, shape_of
+from pyqpipe.simulation.segments import Segment, Tensors, reads
 from qpipe_passes import onnx_ops
-from qpipe_passes.graph import defining_op, is_constant
-from qpipe_passes.program import Program, walk
-
-Tensors = dict[ir.Value, np.ndarray]
-
-
-def _reads(op: ir.OpView) -> list[ir.Value]:
-    """Its operands, and what the branches of an If or the body of a Loop take from outside."""
-    inner = [each for region in op.regions for block in region for each in walk(block)]
-    blocks = (block for each in (op, *inner) for region in each.regions for block in region)
-    own = {*(result for each in inner for result in each.results), *(x for block in blocks for x in block.arguments)}
-    return [value for each in (op, *inner) for value in each.operands if is_tensor(value) and value not in own]
+from qpipe_passes.graph import is_constant
+from qpipe_passes.program import Program
 
 
 class Stepper:
@@ -39,74 +27,41 @@ class Stepper:
             for batch in batches
         ]
         self._errors: list[Tensors] = [{} for _ in batches]  # of each run: what is added to results that are to come
-        self._ahead = {op: [each for each in _reads(op) if not is_constant(each)] for op in program.ops()}
+        self._ahead = {op: [each for each in reads(op) if not is_constant(each)] for op in program.ops()}
 
     def _needed(self, wanted: Sequence[ir.Value]) -> list[ir.OpView]:
         missing, needed = set(wanted), []
-        for op, reads in reversed(self._ahead.items()):
+        for op, operands in reversed(self._ahead.items()):
             if not missing.isdisjoint(op.results):
-                missing.update(reads)
+                missing.update(operands)
                 needed.append(op)
         return needed[::-1]
-
-    def _session(self, ops: Sequence[ir.OpView], results: Sequence[ir.Value]) -> Callable[[Tensors, Tensors], Tensors]:
-        """Weights are inputs too, so that they are not copied, and may have any size."""
-        exporter, disturbed = self._exporter, {value for errors in self._errors for value in errors}
-        exporter.start()
-        builder, given, added, weights = exporter.builder, {}, {}, {}
-
-        def fed(value: ir.Value, shape: Sequence[int | None] | None) -> onnx_ir.Value:
-            builder.main.inputs.append(
-                described(onnx_ir.Value(name=builder.fresh("given")), dtype_of(value), shape or ())
-            )
-            builder.main.inputs[-1].shape = None if shape is None else builder.main.inputs[-1].shape
-            return builder.main.inputs[-1]
-
-        for op in ops:
-            for value in (each for each in _reads(op) if each not in exporter.values):
-                if is_constant(value) and isinstance(defining_op(value), onnx_ops.Constant):
-                    exporter.add(defining_op(value))
-                    continue
-                exporter.values[value] = fed(value, shape_of(value))
-                if is_constant(value):
-                    weights[str(exporter.values[value].name)] = np.require(self._program.array(value), None, "C")
-                else:
-                    given[str(exporter.values[value].name)] = value
-            exporter.add(op)
-            for value in disturbed.intersection(op.results):
-                error = fed(value, None)
-                added[str(error.name)], exporter.values[value] = (
-                    value,
-                    builder.apply("Add", exporter.values[value], error),
-                )
-        for value in results:
-            output = builder.apply("Identity", exporter.values[value])
-            builder.main.outputs.append(described(output, dtype_of(value), shape_of(value)))
-        model = Reference(onnx_ir.to_proto(exporter.model()), optimized=False)
-
-        def run(held: Tensors, errors: Tensors) -> Tensors:
-            feeds = weights | {name: held[value] for name, value in given.items()}
-            feeds |= {name: errors.pop(value, np.zeros((), np.float32)) for name, value in added.items()}
-            return dict(zip(results, model.run(feeds).values(), strict=True))
-
-        return run
 
     def _step(self, wanted: Sequence[ir.Value]) -> Iterator[Tensors]:
         """Each run's tensors that are wanted, or that ops ahead will read."""
         ops = self._needed(wanted)
         for op in ops:
             del self._ahead[op]
-        live = {*wanted, *(value for reads in self._ahead.values() for value in reads)}
+        live = {*wanted, *(value for operands in self._ahead.values() for value in operands)}
         results = [value for op in ops for value in op.results if value in live]
-        session = self._session(ops, results) if results else lambda *_: Tensors()
+        disturbed = {value for errors in self._errors for value in errors}
+        segment = Segment(self._exporter, ops, results, disturbed) if results else None
+        made = [value for op in ops for value in op.results if value in disturbed]
         for held, errors in zip(self._runs, self._errors, strict=True):
-            yield {value: array for value, array in held.items() if value in live} | session(held, errors)
+            due = {value: errors.pop(value) for value in made if value in errors}
+            kept = {value: array for value, array in held.items() if value in live}
+            yield kept | segment.run(held, due) if segment else kept
 
     def advance(self, wanted: Sequence[ir.Value]) -> list[list[np.ndarray]]:
         """Runs as far as these values, and gives the arrays of each."""
         for number, tensors in enumerate(self._step(wanted)):
             self._runs[number] = tensors
         return [[run[value] for run in self._runs] for value in wanted]
+
+    def shift(self, result: ir.Value, by: np.ndarray) -> None:
+        """Adds to a result that is still ahead, in every run."""
+        for errors in self._errors:
+            errors[result] = by
 
     def fork(self, number: int, errors: Mapping[ir.Value, np.ndarray]) -> None:
         """Adds a copy of a run, in which these errors will be added to results that are still ahead."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from pyqpipe.samples import Batch
 from pyqpipe.session.signature import Signature
+from pyqpipe.simulation.measures import Metric, Tally, check_metric, tallies_for
 from pyqpipe.simulation.metrics import MIN_AGREEMENT, MIN_SNR, Accuracy, Closeness
 from pyqpipe.simulation.tokens import Predictions, tokens_and_logits
 from pyqpipe.validation.report import CompressionVerdict, OutputQuality
@@ -21,8 +22,11 @@ class Thresholds:
     min_snr: float = MIN_SNR
     min_agreement: float | None = None
     max_accuracy_loss: float = MAX_ACCURACY_LOSS
+    metric: Metric | None = None
+    max_loss: float | None = None
 
     def __post_init__(self) -> None:
+        check_metric(self.metric, self.max_loss)
         if np.isnan([self.min_snr, self.max_accuracy_loss]).any():
             raise Error("A threshold must be a number, not NaN.")
         if self.min_agreement is not None and not 0 <= self.min_agreement <= 100:
@@ -30,7 +34,9 @@ class Thresholds:
 
 
 class Quality:
-    def __init__(self, signature: Signature) -> None:
+    def __init__(self, signature: Signature, metric: Metric | None = None) -> None:
+        self._signature, self._metric, self._tallies = signature, metric, list[Tally]()
+        self._has_begun = False
         self._outputs, self._language, self._predictions = (
             signature.outputs,
             tokens_and_logits(signature),
@@ -43,10 +49,14 @@ class Quality:
     def add(self, actual: Mapping[str, np.ndarray], expected: Mapping[str, np.ndarray], batch: Batch) -> None:
         for name, closeness in self.closeness.items():
             closeness.add(actual[name], expected[name])
+        if not self._has_begun:
+            self._has_begun, self._tallies = True, tallies_for(self._metric, self._signature, expected, batch)
+        for tally in self._tallies:
+            tally.add(actual, expected, batch)
         if self._language and actual[self._language[1]].shape == expected[self._language[1]].shape:
             tokens, logits = self._language
             self._predictions.add(actual[logits], expected[logits], batch.unpadded(batch.inputs[tokens]))
-        if (labels := batch.labels) is None:
+        if (labels := batch.labels) is None or any(tally.takes_labels for tally in self._tallies):
             return
         for name in (
             spec.name for spec in self._outputs if not spec.features
@@ -85,4 +95,11 @@ class Quality:
             )
         if thresholds.min_agreement is not None and all(result.agreement is None for result in results):
             raise Error("No output holds scores of classes, so there is no top-1 agreement. Use the least SNR instead.")
-        return CompressionVerdict(tuple(results))
+        measures = tuple(figure for tally in self._tallies if (figure := tally.figure()))
+        most = thresholds.max_loss
+        if self._metric is not None and not measures:
+            raise Error(f"The samples give too little to measure {self._metric} on. Give more of them.")
+        missed = (
+            f"{each.name}: the loss is over {most:g}" for each in measures if most is not None and each.loses(most)
+        )
+        return CompressionVerdict(tuple(results), measures, tuple(missed))

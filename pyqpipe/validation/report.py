@@ -5,6 +5,7 @@ from typing import Any
 
 from pyqpipe.calibration.float_check import FloatCheck
 from pyqpipe.session.compiled import Compiled
+from pyqpipe.simulation.measures import Figure
 from pyqpipe.support.tables import aligned
 from pyqpipe.validation.end_to_end import Limits
 
@@ -112,13 +113,15 @@ class CompressionVerdict:
     """What did compression cost?"""
 
     outputs: tuple[OutputQuality, ...]
+    measures: tuple[Figure, ...] = ()  # in the task's own terms
+    failures: tuple[str, ...] = ()  # of those
 
     @property
     def passed(self) -> bool:
-        return not any(output.failures for output in self.outputs)
+        return not self.failures and not any(output.failures for output in self.outputs)
 
     def lines(self) -> list[str]:
-        return [line for output in self.outputs for line in output.lines()]
+        return [*(line for output in self.outputs for line in output.lines()), *map(str, self.measures), *self.failures]
 
 
 @dataclass(frozen=True)

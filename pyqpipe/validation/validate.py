@@ -17,6 +17,7 @@ from pyqpipe.samples import Batch, Samples, read_samples
 from pyqpipe.samples.progress import track
 from pyqpipe.session.compiled import Compiled
 from pyqpipe.session.signature import Signature
+from pyqpipe.simulation.measures import Metric
 from pyqpipe.simulation.metrics import MIN_SNR, Comparison
 from pyqpipe.simulation.onnx_runtime import Reference, simulate
 from pyqpipe.support.files import StrPath
@@ -43,9 +44,9 @@ _QUANTIZES = Quantize | DynamicQuantize | RoundBlocks | QuantizeLinear | Dynamic
 class _Run:
     """One compiled file that runs here, and all that is measured of it."""
 
-    def __init__(self, compiled: Compiled, device: str, ops: OpByOp | None) -> None:
+    def __init__(self, compiled: Compiled, device: str, ops: OpByOp | None, metric: Metric | None) -> None:
         self.target, self.device, self.runner, self.ops = compiled.target, device, start(compiled), ops
-        self.quality, self.to_simulated = Quality(compiled.signature), Comparison()
+        self.quality, self.to_simulated = Quality(compiled.signature, metric), Comparison()
         self.op_samples = 0
 
     def add(self, batch: Batch, expected: Outputs, simulated: Outputs) -> Outputs:
@@ -125,7 +126,9 @@ def _choose(subject: Model | Compiled, names: Sequence[str]) -> list[Target]:
 
 
 class _Validation:
-    def __init__(self, subject: Model | Compiled, reference: Model, targets: Sequence[Target]) -> None:
+    def __init__(
+        self, subject: Model | Compiled, reference: Model, targets: Sequence[Target], metric: Metric | None
+    ) -> None:
         self.notices = list(subject.notices)
         self.float_model = _float_reference(reference, self.notices)
         self.simulation = simulate(subject.program) if isinstance(subject, Model) else None
@@ -142,7 +145,7 @@ class _Validation:
             place = place_of(target)
             if place.device:
                 cuts = cuts or (Cuts(subject.program) if isinstance(subject, Model) else None)
-                self.runs.append(_Run(compiled, place.device, OpByOp(cuts, target) if cuts else None))
+                self.runs.append(_Run(compiled, place.device, OpByOp(cuts, target) if cuts else None, metric))
             else:
                 checked = backend_of(target).check_without_device(compiled)
                 remark = f"{place.obstacle} ({checked})" if checked else str(place.obstacle)
@@ -199,13 +202,17 @@ def validate(
     min_agreement: float | None = None,
     max_accuracy_loss: float = MAX_ACCURACY_LOSS,
     bundle: StrPath | None = None,
+    metric: Metric | None = None,
+    max_loss: float | None = None,
 ) -> Report:
     """Judges the compiler against the simulated model, and the compression against the float `reference`.
 
     `targets` defaults to this machine's CPU. One that cannot run here is only compiled. A compiled model is judged
     against float alone. `bundle` is a `.pyz` file to write, which checks the compiled files on another machine.
+    `metric` is the name of a task's measure, or a function of the outputs and the labels of which more is better. It
+    may be worse than the float model's by `max_loss`.
     """
-    thresholds = Thresholds(min_snr, min_agreement, max_accuracy_loss)
+    thresholds = Thresholds(min_snr, min_agreement, max_accuracy_loss, metric, max_loss)
     writer = None if bundle is None else Bundle(bundle)
     subject = load_or_open(model)
     chosen = _choose(subject, [targets] if isinstance(targets, str) else list(targets or ()))
@@ -213,7 +220,7 @@ def validate(
     _check_alike(subject.signature, reference.signature)
     samples = read_samples(data, subject, labels=labels, like=reference)
     with waiting("Compiling for validation"):
-        validation = _Validation(subject, reference, chosen)
+        validation = _Validation(subject, reference, chosen, metric)
     validation.measure(samples, writer)
     if any(run.quality.ignored_labels for run in validation.runs):
         misfit = "output holds a class, or scores of classes, for each label"

@@ -24,7 +24,7 @@ BLOCK = 32
 class Affine(Encoding):
     name = "affine"
     presets = MappingProxyType(
-        {"w8": WeightOptions(name), "w4": WeightOptions(name, bits=4, granularity="block", symmetric=False)}
+        {"w8": WeightOptions(name), "w4": WeightOptions(name, bits=4, granularity="block", symmetric=False, spare=0.2)}
     )
     widths = (2, 4, 8)
     takes_smoothing = True

@@ -54,6 +54,7 @@ class WeightOptions:
     int8_table: bool = False
     min_size: Annotated[int, 0, 2**63] | None = None  # 2048, but 0 for a convolution that can run in integers
     prune: PruneOptions = PruneOptions()
+    spare: Annotated[float, 0, 1] = 0.0  # without samples: by how much 8 bits for a few layers may grow the weights
 
     @property
     def encoding(self) -> "Encoding":
@@ -133,7 +134,7 @@ class WeightPlan:
 
 
 class Encoding:
-    """One way to store a weight. Defining a subclass registers it. Pruning goes with any, so it is none itself."""
+    """One way to store a weight. A subclass with a name is registered. Pruning goes with any, so it is none itself."""
 
     name: ClassVar[str]
     presets: ClassVar[Mapping[str, WeightOptions]]
@@ -146,7 +147,8 @@ class Encoding:
     takes_smoothing: ClassVar[bool] = False  # SmoothQuant's estimate of a weight's error holds for it
 
     def __init_subclass__(cls) -> None:
-        ENCODINGS[cls.name] = cls()
+        if "name" in vars(cls):
+            ENCODINGS[cls.name] = cls()
 
     def implied(self, asked: Mapping[str, object]) -> Mapping[str, object]:
         """The options that follow from those that a recipe sets, unless it sets them too."""

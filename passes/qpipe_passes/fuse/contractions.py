@@ -7,6 +7,7 @@ activations and the closing quantize. Convolutions become channels-last, between
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import DTypeLike
 from torch_mlir import ir
 
 from qpipe_dialect import ops
@@ -17,7 +18,8 @@ from qpipe_dialect.weight_ops import integer_block, integer_form
 from qpipe_passes import onnx_ops
 from qpipe_passes.base import Pass
 from qpipe_passes.dynamic import separable_axes
-from qpipe_passes.fuse.epilogues import channels_last, closed, epilogue_of
+from qpipe_passes.fuse.epilogues import Epilogue, channels_last, closed, epilogue_of
+from qpipe_passes.fuse.planes import in_planes
 from qpipe_passes.fuse.transposed import Phases
 from qpipe_passes.graph import (
     before,
@@ -25,6 +27,8 @@ from qpipe_passes.graph import (
     defining_op,
     inverse,
     literal,
+    node_name,
+    only_user,
     onnx_op,
     producer,
     replace,
@@ -68,9 +72,7 @@ def _input(program: Program, contraction: Contraction) -> tuple[ir.Value, Quanti
         source, parameters = decoder.codes, {"input_scale": decoder.scale, "input_zero_point": decoder.zero_point}
     if source == contraction.input:
         return source, None, {}
-    if dtype_of(source).itemsize != 1:
-        reason = "needs 8-bit input"
-    elif not integer_form(contraction.weight, contraction.output_axis):
+    if not integer_form(contraction.weight, contraction.output_axis):
         reason = "needs integer weights with one scale for each channel"
     elif contraction.depth > MAX_INTEGER_DEPTH:
         reason = f"of {contraction.depth} products could overflow"
@@ -90,6 +92,33 @@ def _input_block(contraction: Contraction) -> int | None:
     return rounding.block if rounding.block == integer_block(contraction.weight, contraction.output_axis) else None
 
 
+def _across_relu(program: Program, contraction: Contraction, links: list[Link]) -> tuple[ir.Value, list[Link]]:
+    """Positive factors after a ReLU, such as the next layer's equalization, go into the scales and the bias."""
+    weight, kinds = contraction.weight, [link.step.kind for link in links]
+    if kinds not in (["add", "relu", "mul", "quantize"], ["relu", "mul", "quantize"]):
+        return weight, links
+    (*biases, relu, product, closer), decoder = links, producer(weight)
+    if not all(isinstance(link.extra, np.ndarray) for link in (*biases, product)) or only_user(weight) is None:
+        return weight, links
+    factors = np.asarray(product.extra)
+    if (
+        not isinstance(decoder, ops.AffineDequantize)
+        or decoder.block[contraction.output_axis] != 1
+        or factors.min() <= 0
+    ):
+        return weight, links
+    old = program.array(decoder.scale)
+    scale = program.weight(f"{node_name(decoder)}.scale", old * factors.reshape(old.shape))
+    folded = ops.AffineDequantize(
+        decoder.codes, scale, decoder.zero_point, decoder.block, weight.type, mask=decoder.mask
+    )
+    return folded.output, [
+        *(Link(each.op, each.step, np.asarray(each.extra) * factors) for each in biases),
+        relu,
+        closer,
+    ]
+
+
 def _fuse(program: Program, contraction: Contraction, links: list[Link]) -> ir.Value:
     op, shape = contraction.op, shape_of(contraction.op.result)
     order = channels_last(len(shape)) if isinstance(op, onnx_ops.Convolution) else tuple(range(len(shape)))
@@ -99,6 +128,8 @@ def _fuse(program: Program, contraction: Contraction, links: list[Link]) -> ir.V
     source = transpose(source, (1, 0) if op.trans_a else order)
     dtype = dtype_of(links[-1].op.result if links else op.result)
     weight, sizes, groups = contraction.weight, [shape[axis] for axis in order], op.group
+    if not isinstance(op, onnx_ops.ConvTranspose) and (quantization or parameters):
+        weight, links = _across_relu(program, contraction, links)
     window = window_of(op, static_shape(weight)[2:]) if isinstance(op, onnx_ops.Convolution) else None
     phases = Phases(op, window) if window and isinstance(op, onnx_ops.ConvTranspose) else None
     if phases:
@@ -108,15 +139,23 @@ def _fuse(program: Program, contraction: Contraction, links: list[Link]) -> ir.V
             for link in links
         ]
 
-    steps, vectors, residual = epilogue_of(program, links, order)
-    operands, result = (source, weight, vectors, residual), tensor_type(sizes, dtype)
-    fused: ops.Contraction
-    if window:
-        fused = ops.Conv(*operands, window, groups, result, epilogue=steps, **parameters)
+    def contract(codes: ir.Value, coding: Quantization | None, epilogue: Epilogue, dtype: DTypeLike) -> ir.Value:
+        steps, vectors, residual = epilogue
+        operands, result = (codes, weight, vectors, residual), tensor_type(sizes, dtype)
+        fused: ops.Contraction
+        if window:
+            fused = ops.Conv(*operands, window, groups, result, epilogue=steps, **parameters)
+        else:
+            fused = ops.MatMul(*operands, result, epilogue=steps, transposed=contraction.output_axis == 0, **parameters)
+        fused.quantization, fused.input_block = coding, block
+        return fused.output
+
+    parts = epilogue_of(program, links, order), dtype
+    if quantization and dtype_of(source).itemsize > 1:
+        result = in_planes(program, contract, source, quantization, *parts)
     else:
-        fused = ops.MatMul(*operands, result, epilogue=steps, transposed=contraction.output_axis == 0, **parameters)
-    fused.quantization, fused.input_block = quantization, block
-    return transpose(phases.interleave(fused.output) if phases else fused.output, inverse(order))
+        result = contract(source, quantization, *parts)
+    return transpose(phases.interleave(result) if phases else result, inverse(order))
 
 
 @dataclass(frozen=True)

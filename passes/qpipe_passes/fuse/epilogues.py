@@ -11,6 +11,8 @@ from qpipe_passes.graph import codes_of, node_name, only_user, transpose
 from qpipe_passes.patterns import Chain, Link
 from qpipe_passes.program import Program
 
+Epilogue = tuple[list[Step], list[ir.Value], ir.Value | None]  # the steps, their vectors and their residual
+
 
 def channels_last(rank: int) -> tuple[int, ...]:
     return (0, *range(2, rank), 1)
@@ -34,10 +36,8 @@ def _implies(saturating: Step, clamp: Step) -> bool:
     return tuple(reference.quantize(bounds, saturating.quantization)) == saturating.quantization.limits
 
 
-def epilogue_of(
-    program: Program, links: Sequence[Link], order: Sequence[int]
-) -> tuple[list[Step], list[ir.Value], ir.Value | None]:
-    """The steps, their vectors and their residual, for an op whose axes are transposed by `order`."""
+def epilogue_of(program: Program, links: Sequence[Link], order: Sequence[int]) -> Epilogue:
+    """For an op whose axes are transposed by `order`."""
     steps: list[Step] = []
     vectors, residual = [], None
     for link in links:

@@ -32,7 +32,7 @@ class Codes:
 
     @property
     def dtype(self) -> str:
-        return "int8" if self.signed else "uint8"
+        return f"{'' if self.signed else 'u'}int{max(self.bits, 8)}"
 
 
 def parameters(

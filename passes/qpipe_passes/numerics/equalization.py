@@ -25,10 +25,12 @@ class Weights:
         self.peaks = np.abs(weight).max(3) if self.taps > 1 else np.abs(weight[..., 0])
         self.powers = np.einsum("goit,goit->gi", weight, weight).reshape(-1).astype(np.float64)
 
-    def noise(self, factors: np.ndarray, variance: np.ndarray) -> float:
-        """From quantizing the weight, in the sum of all outputs."""
+    def noise(self, factors: np.ndarray, variance: np.ndarray, importance: np.ndarray | None = None) -> float:
+        """From quantizing the weight, in the sum of all outputs. Each may have an `importance`."""
         groups = len(self.peaks)
         steps = (self.peaks * factors.reshape(groups, 1, -1)).max(2).astype(np.float64) / self.steps
+        if importance is not None:
+            steps = steps * np.sqrt(importance).reshape(steps.shape)
         return float((steps**2).sum(1) @ (variance / factors**2).reshape(groups, -1).sum(1)) * self.taps / 12
 
 

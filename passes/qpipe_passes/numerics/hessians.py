@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise, product
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -12,10 +12,11 @@ from qpipe_dialect.records import Window
 _LONGEST = 6144  # a longer sum is cut into parts that count as independent, since memory grows with its square
 _CHUNK = 1024  # rows that are multiplied at once
 _SLAB = 1 << 22
+EVERY = slice(None), slice(None)  # sample and channel
 
 
-def _parts(depth: int) -> list[slice]:
-    count = -(-depth // _LONGEST)
+def _parts(depth: int, longest: int = _LONGEST) -> list[slice]:
+    count = -(-depth // longest)
     return [slice(*ends) for ends in pairwise(depth * number // count for number in range(count + 1))]
 
 
@@ -28,14 +29,21 @@ class Hessian:
 
     @staticmethod
     def of(sums: np.ndarray, rows: int) -> "Hessian":
-        """From [depth, depth]."""
-        return Hessian(tuple(sums[None, part, part] for part in _parts(len(sums))), rows)
+        """From [group, depth, depth]."""
+        return Hessian(tuple(sums[:, part, part] for part in _parts(sums.shape[1])), rows)
+
+    @staticmethod
+    def of_rows(rows: np.ndarray, count: int, longest: int) -> "Hessian":
+        """From [group, row, depth], in parts that are at most so long."""
+        parts = (rows[..., part] for part in _parts(rows.shape[2], longest))
+        return Hessian(tuple(part.swapaxes(1, 2) @ part for part in parts), count)
 
     def __add__(self, other: "Hessian") -> "Hessian":
         return Hessian(tuple(map(np.add, self.sums, other.sums)), self.rows + other.rows)
 
     def parts(self) -> Iterator[tuple[slice, np.ndarray]]:
-        return zip(_parts(sum(each.shape[-1] for each in self.sums)), self.sums, strict=True)
+        ends = pairwise(accumulate((each.shape[-1] for each in self.sums), initial=0))
+        return zip((slice(*each) for each in ends), self.sums, strict=True)
 
 
 class HessianBuilder:
@@ -70,6 +78,13 @@ class HessianBuilder:
     def result(self) -> Hessian:
         self._flush()
         return Hessian(self._sums, self._rows)
+
+
+def tap_slices(window: Window, outputs: Sequence[int]) -> Iterator[tuple[slice, ...]]:
+    """For each tap, the places of the padded, channels-first input that it reads."""
+    for tap in product(*map(range, window.sizes)):
+        axes = zip(tap, window.dilations, window.strides, outputs, strict=True)
+        yield *EVERY, *(slice(at * gap, at * gap + (count - 1) * step + 1, step) for at, gap, step, count in axes)
 
 
 def patches(

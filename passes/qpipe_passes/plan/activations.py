@@ -4,7 +4,7 @@ Only what buys speed is quantized: the input of each contraction that can run in
 its way from one such op to another.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from torch_mlir import ir
@@ -67,6 +67,8 @@ def _why_no_product(op: onnx_ops.Contraction, options: ActivationOptions) -> str
             "both operands are computed at run time, as in attention, where float is faster and more exact on CPUs "
             "(set `products = true` to quantize them)"
         )
+    if options.bits > 8:
+        return "16-bit codes need a constant weight"
     return why_not_batched(op) if options.needs_statistics else "run-time scales need a constant weight"
 
 
@@ -95,7 +97,7 @@ class _Planner:
             return reason
         if chain is None:
             return "it is inside an If or a Loop, where activations stay float"
-        if isinstance(chain, Contraction) and options.scales == "blocks":
+        if isinstance(chain, Contraction) and options.is_in_blocks:
             return _why_no_blocks(chain)
         if isinstance(chain, Contraction) and (reason := _why_not_quantized(chain, choices)):
             return reason
@@ -138,8 +140,13 @@ class _Planner:
         self.marks.append((op, OPERANDS, [shares[0]] * len(op.operands)))
         self.quantize_result(op, shares[0])
 
-    def place(self, integer: Mapping[Chain, ActivationOptions]) -> None:
-        wanted = self.candidates.demand(integer)
+    def place(self, integer: Mapping[Chain, ActivationOptions], finer: Iterable[ir.Value]) -> None:
+        """The `finer` values have a reader that must not get them as static bytes."""
+        wanted = self.candidates.demand({chain: each for chain, each in integer.items() if each.bits == 8})
+        pending = list(finer)
+        while pending:
+            wanted.pop(value := pending.pop(), None)
+            pending += moved_operands(producer(value))
         ends = {chain.last: chain for chain in (*integer, *self.candidates.connecting.values())}
         for op in self.program.ops():
             results = [result for result in op.results if result in wanted]
@@ -161,7 +168,7 @@ class _Planner:
             in_float = (
                 isinstance(chain.op, onnx_ops.Conv) and own.result not in self.quantized and not is_output(own.result)
             )
-            if in_float and not self.why_no_range(own.result):
+            if in_float and options.bits == 8 and not self.why_no_range(own.result):
                 self.marks.append((own, SPARE, [self.share(own.result, options)]))
 
     def record(self) -> None:
@@ -190,6 +197,7 @@ class PlanActivations(Pass):
         if all(choices.activations_for(node).scales == "none" for node in plannable_nodes(program)):
             return
         planner, integer = _Planner(program, statistics_of(program, self.name)), {}
+        finer = []
         for op in program.all_ops():
             for attribute in SHARED_RANGE, SMOOTHED_RANGE:  # from here on, the groups say it all
                 write(op, attribute, None)
@@ -199,8 +207,10 @@ class PlanActivations(Pass):
             write(op, SKIP, reason := planner.why_not(op, options, choices))
             is_dynamic = options.scales == "dynamic" or read(op, DYNAMIC) is not None
             write(op, DYNAMIC, separable_axes(op) if is_dynamic and reason is None else None)
-            write(op, BLOCKS, (options.scales == "blocks" and reason is None) or None)
-            if reason is None and not is_dynamic and options.scales != "blocks":
+            write(op, BLOCKS, (options.is_in_blocks and reason is None) or None)
+            if reason is None and not is_dynamic and not options.is_in_blocks:
                 integer[planner.candidates.multiplying[op]] = options.fake_quantization
-        planner.place(integer)
+            if options.scales == "none" or (reason is None and (is_dynamic or options.bits > 8)):
+                finer.append(op.input)
+        planner.place(integer, finer)
         planner.record()

@@ -1,4 +1,7 @@
-"""Gives run-time scales to each layer that a static scale would hurt, even after SmoothQuant."""
+"""Gives run-time scales to each layer that a static scale would hurt, even after SmoothQuant.
+
+It goes by the statistics alone, and leaves the layers whose effect on the outputs was measured to `cures`.
+"""
 
 import math
 from dataclasses import dataclass
@@ -25,6 +28,8 @@ class PlanDynamicScales(Pass):
     def __call__(self, program: Program) -> None:
         layers = Layers(program, self.name)
         for readers in (each for each in layers.readers() if each.options.scales == "auto"):
+            if layers.effects_of(readers) or not readers.options.slowdown or readers.options.bits > 8:
+                continue
             layer, plain = layers.estimate(readers)
             static = _decibels(layer.signal, (layer.equalized(plain) if layers.can_smooth(readers) else plain).noise)
             if not (layer.signal and static < _POOR_DB):

@@ -8,7 +8,7 @@ from qpipe_passes.encodings.base import WeightOptions
 
 @dataclass(frozen=True)
 class ActivationOptions:
-    # auto: static, but dynamic where that would hurt. blocks: a run-time scale for each of the weight's blocks
+    # auto: static, but with cures where that would hurt. blocks: a run-time scale for each of the weight's blocks
     scales: Literal["auto", "static", "dynamic", "blocks", "none"] = "none"
     observer: Literal["minmax", "percentile", "entropy", "mse"] = "minmax"
     percentile: Annotated[float, 50, 100] = 99.999
@@ -17,6 +17,23 @@ class ActivationOptions:
     products: bool = False  # also quantize products of two computed tensors, such as attention's
     equalize: bool = True
     correct_bias: bool = True
+    bits: Literal[8, 16] = 8  # of static codes
+    channel_scales: bool = False  # equalize also where that takes a pass over the tensor
+    least_snr: Annotated[float, 0, 100] = 27.0  # dB at the outputs, for which `auto` spends time
+    slowdown: Annotated[float, 0, 100] = 1.25  # the most that it spends, as a share of the time without cures
+
+    @property
+    def takes_cures(self) -> bool:
+        return self.scales == "auto" or (self.needs_statistics and (self.equalize or self.correct_bias))
+
+    @property
+    def is_in_blocks(self) -> bool:
+        return self.scales == "blocks"
+
+    @property
+    def is_in_rows(self) -> bool:
+        """Whether one scale covers each whole accumulation, as the int8 kernels need."""
+        return self.needs_statistics or self.scales == "dynamic"
 
     @property
     def needs_statistics(self) -> bool:
@@ -25,7 +42,7 @@ class ActivationOptions:
     @property
     def fake_quantization(self) -> "ActivationOptions":
         """Only what decides a static range and its codes, so that nothing else keeps two tensors from sharing them."""
-        return ActivationOptions("static", self.observer, self.percentile, self.symmetric, self.signed)
+        return ActivationOptions("static", self.observer, self.percentile, self.symmetric, self.signed, bits=self.bits)
 
     rounding = fake_quantization  # the released name
 

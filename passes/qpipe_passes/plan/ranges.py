@@ -31,7 +31,8 @@ def why_no_range(statistics: Mapping[str, Statistics], *values: ir.Value) -> str
 def statistics_of(program: Program, pass_name: str) -> dict[str, Statistics]:
     """By the tensors' names. It is empty if the recipe needs none."""
     choices = program.given.choices_for(pass_name)
-    if not any(choices.activations_for(node).needs_statistics for node in plannable_nodes(program)):
+    needed = (choices.activations_for(node).needs_statistics for node in plannable_nodes(program))
+    if program.given.effects is None and not any(needed):
         return {}
     statistics, shared = dict(program.given.statistics_for(pass_name)), defaultdict(list)
     for op in program.ops():

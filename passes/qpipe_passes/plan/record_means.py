@@ -17,5 +17,5 @@ class RecordMeans(Pass):
     def __call__(self, program: Program) -> None:
         for readers in Layers(program, self.name).readers():
             means = readers.channels.mean
-            for op in readers.ops if readers.options.correct_bias else ():
+            for op in readers.ops if readers.options.correct_bias and program.given.corrects else ():
                 write(op, MEANS, {"input": means, "result": mean_result(op, program.array(op.weight), means)})

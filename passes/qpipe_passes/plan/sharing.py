@@ -9,14 +9,18 @@ from qpipe_passes.numerics.affine import Codes, activation_parameters
 from qpipe_passes.numerics.statistics import Statistics
 from qpipe_passes.plan.options import ActivationOptions
 
+_SPARE_RANGE = 4  # 16-bit codes spend two bits on inputs that are unlike the samples
+
 
 def codes_for(options: ActivationOptions) -> Codes:
-    return Codes(8, options.symmetric if options.signed is None else options.signed, options.symmetric)
+    return Codes(options.bits, options.symmetric if options.signed is None else options.signed, options.symmetric)
 
 
 def observe(statistics: Statistics, options: ActivationOptions) -> tuple[float, float]:
     """An equalized tensor has no histogram: the observer has had its say on the tensor before it."""
     codes = codes_for(options)
+    if options.bits > 8:
+        return _SPARE_RANGE * statistics.low, _SPARE_RANGE * statistics.high
     match options.observer if statistics.counts.any() else "minmax":
         case "percentile":
             return observers.percentile(statistics, options.percentile)

@@ -18,7 +18,7 @@ STAGE: tuple[Pass, ...] = (
     RecordMeans(),
     PlanDynamicScales(),
     SmoothQuant(),
+    PlanActivations(),
     Repair(),
     Gptq(),
-    PlanActivations(),
 )

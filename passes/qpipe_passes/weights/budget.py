@@ -56,7 +56,7 @@ def _shares_left(program: Program, measurements: Measurements, layers: list[Laye
 def _measured(program: Program, measurements: Measurements, plans: Plans) -> dict[FloatWeight, float]:
     """The divergence that each weight's trial causes. A weight that only other kinds of ops read is left out."""
     choices, order = program.given.choices_for(SpendBudget.name), {op: at for at, op in enumerate(program.ops())}
-    layers = [layer for layer in layers_of(program) if layer.weight in plans]
+    layers = [layer for layer in layers_of(program) if layer.weight in plans and not layer.window]
     guided = [each for each in layers if options_for(weight_uses(each.weight.output), choices).rounding != "nearest"]
     shares = dict(zip((each.weight for each in guided), _shares_left(program, measurements, guided), strict=True))
     errors = {op: partial(_errors, program, op, plan, seed) for seed, (op, plan) in enumerate(plans.items())}

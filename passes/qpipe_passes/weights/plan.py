@@ -106,10 +106,7 @@ def _decide(program: Program, op: FloatWeight, choices: Choices) -> WeightPlan |
     if dtype_of(op.output) != np.float32:
         return f"it is {dtype_of(op.output)}, and only float32 is compressed"
     # A convolution uses each weight many times, so even a small one gains from integers.
-    gains = any(
-        isinstance(use.op, onnx_ops.Conv) and choices.activations_for(use.node).scales not in ("none", "blocks")
-        for use in uses
-    )
+    gains = any(isinstance(use.op, onnx_ops.Conv) and choices.activations_for(use.node).is_in_rows for use in uses)
     least = options.min_size if options.min_size is not None else 0 if gains else MIN_SIZE
     if size <= least:
         return f"it has at most {least} elements (min_size)"

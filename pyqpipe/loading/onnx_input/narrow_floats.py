@@ -6,12 +6,13 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from pyqpipe.loading.onnx_input import forms, graphs
+from pyqpipe.loading.onnx_input import forms, graphs, structure
 from pyqpipe.loading.onnx_input.graphs import attribute
-from pyqpipe.loading.onnx_input.quantized import arithmetic
+from pyqpipe.loading.onnx_input.quantized import arithmetic, parameters
 from pyqpipe.loading.onnx_input.simplify import simplify
 from pyqpipe.loading.onnx_input.tensors import MAPPED
 from pyqpipe.loading.onnx_input.writer import FLOAT, INT64, FormError, Maybe, Writer, dtype_of, wide, wide_type
+from qpipe_passes.numerics.narrow_floats import NARROW_FLOATS, NarrowFloat
 
 DECLARED = "pyqpipe.declared"
 """The key, in the `meta` of the graph, of the NumPy names of the types that inputs and outputs had in the file."""
@@ -104,6 +105,34 @@ def _as_floats(tensor: ir.TensorProtocol) -> ir.Tensor:
     return ir.Tensor(tensor.numpy().astype(np.float32))
 
 
+def _in_steps(tensor: ir.TensorProtocol, kind: NarrowFloat) -> ir.Tensor:
+    return ir.Tensor((tensor.numpy().astype(np.float32) / np.float32(kind.step)).astype(np.int32))
+
+
+def _keep_compressed(node: ir.Node) -> bool:
+    """Makes a weight of float8 or float4 count its type's smallest steps, which is exact for any later rewrite.
+
+    The importer stores it in its own bits again.
+    """
+    codes, fixed = graphs.operand(node, 0), parameters.fixed_parameters(node)
+    kind = next((each for each in NARROW_FLOATS if codes.dtype and codes.dtype.numpy() == each.dtype), None)
+    if kind is None or fixed is None or (tensor := codes.const_value) is None or node.outputs[0].dtype != FLOAT:
+        return False
+    scale = fixed[0].astype(np.float32) * np.float32(kind.step)
+    is_exact = np.array_equal(scale / np.float32(kind.step), fixed[0].astype(np.float32))
+    if not is_exact or fixed[1].astype(np.float32).any() or np.isnan(tensor.numpy()).any() or len(tensor.shape) < 2:
+        return False
+    if len(codes.uses()) > 1 or codes.is_graph_output():
+        return False
+    shape = ir.Shape(tensor.shape.numpy())
+    codes.const_value = ir.LazyTensor(partial(_in_steps, tensor, kind), ir.DataType.INT32, shape, cache=False)
+    codes.const_value.meta[parameters.NARROW], codes.type = kind, ir.TensorType(ir.DataType.INT32)
+    node.replace_input_with(1, graphs.add_constant(node, "scale", scale))
+    if len(node.inputs) > 2:
+        node.replace_input_with(2, None)
+    return True
+
+
 def _round_output(graph: ir.Graph, place: int) -> None:
     value = graph.outputs[place]
     if (node := value.producer()) is not None and node.op_type != "Cast":
@@ -116,6 +145,8 @@ def _round_output(graph: ir.Graph, place: int) -> None:
 def widen(model: ir.Model) -> list[str]:
     """Takes a model whose types are known. Returns notices."""
     root = model.graph
+    if [node for node in graphs.all_nodes(root) if node.op_type == "DequantizeLinear" and _keep_compressed(node)]:
+        structure.remove_unused(root)
     values = [
         value for graph in graphs.all_graphs(root) for value in graphs.own_values(graph) if _is_narrow(value.dtype)
     ]

@@ -22,6 +22,7 @@ from qpipe_dialect.records import Quantization
 from qpipe_dialect.tensors import dtype_of, is_tensor, shape_of
 from qpipe_passes import onnx_ops
 from qpipe_passes.graph import kind, name_of, node_name
+from qpipe_passes.numerics.narrow_floats import E4M3, NarrowFloat
 from qpipe_passes.plan.records import RANGES
 from qpipe_passes.program import Program
 
@@ -49,11 +50,13 @@ def _attributes(op: onnx_ops.OnnxOp, opset: int) -> dict[str, Any]:
 
 
 class Exporter:
+    floats: tuple[NarrowFloat, ...] = (E4M3,)  # ONNX Runtime has no float4 on the CPU
+
     def __init__(self, program: Program) -> None:
         self.program, self.signature = program, header.signature_of(program)
         self.source_opset = read(program.main, header.OPSET)
         attends = any(isinstance(op, ops.CausalAttention) for op in program.ops())
-        self.opset = max(self.source_opset, attention.OPSET if attends else OPSET, least_opset(program))
+        self.opset = max(self.source_opset, attention.OPSET if attends else OPSET, least_opset(program, self.floats))
         self.start()
 
     def start(self) -> None:
@@ -61,7 +64,7 @@ class Exporter:
         graph = onnx_ir.Graph([], [], nodes=[], opset_imports={"": self.opset}, name="main")
         self.builder = Builder(graph, (spec.name for spec in (*self.signature.inputs, *self.signature.outputs)))
         self.values: dict[ir.Value, onnx_ir.Value] = {}
-        self.weights = WeightExporter(self.builder, self.program)
+        self.weights = WeightExporter(self.builder, self.program, self.floats)
         self.notices: list[str] = []
         self.ranges: dict[str, object] = {}
 

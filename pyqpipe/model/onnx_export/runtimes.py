@@ -6,6 +6,7 @@ from torch_mlir import ir
 
 from pyqpipe.model.onnx_export.dynamic import as_float, lined_up
 from pyqpipe.model.onnx_export.graph import Exporter
+from pyqpipe.model.onnx_export.weights import narrow_float
 from qpipe_dialect import ops
 from qpipe_dialect.attributes import read
 from qpipe_dialect.tensors import shape_of, static_shape
@@ -13,6 +14,7 @@ from qpipe_dialect.weight_ops import integer_form
 from qpipe_passes import onnx_ops
 from qpipe_passes.graph import codes_of, node_name, only_user, producer
 from qpipe_passes.int8_weights import int8_weight
+from qpipe_passes.numerics.narrow_floats import E2M1, E4M3
 from qpipe_passes.patterns import Contraction, find_contractions
 from qpipe_passes.plan.records import SPARE, Groups
 from qpipe_passes.program import Program
@@ -22,7 +24,8 @@ def _can_take_int32_bias(contraction: Contraction) -> bool:
     op = contraction.op
     plain = op.alpha == op.beta == 1 and not isinstance(op, onnx_ops.ConvTranspose)
     direct = contraction.weight == op.weight and integer_form(contraction.weight, contraction.output_axis)
-    return plain and direct and codes_of(contraction.input)[1] is not None
+    coding = codes_of(contraction.input)[1]
+    return plain and direct and coding is not None and np.dtype(coding.dtype).itemsize == 1
 
 
 def _bias_place(contraction: Contraction) -> tuple[ir.OpView, int] | None:
@@ -49,6 +52,8 @@ def _factors(contraction: Contraction) -> np.ndarray | None:
 
 class RuntimeExporter(Exporter):
     """Their integer ops take an int32 bias, and their integer convolution has no epilogue and no float result."""
+
+    floats = (E4M3, E2M1)
 
     def __init__(self, program: Program) -> None:
         super().__init__(program)
@@ -140,4 +145,6 @@ class RuntimeExporter(Exporter):
                 f"the ONNX file rounds {self.biases} biases and {self.pairs} more results than the model does, "
                 "so that ONNX runtimes run it in integers; --exact leaves them out"
             )
+        if any(narrow_float(self.program, op) is E2M1 for op in self.program.all_ops()):
+            self.notices.append("ONNX Runtime cannot run float4 on a CPU. With --exact, the file has a table instead")
         return model

@@ -1,7 +1,7 @@
 """Compressed weights in ONNX's own terms. What it has no type or op for stays packed, and is decoded by plain ops."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 import onnx_ir
@@ -15,10 +15,11 @@ from qpipe_dialect.tensors import dtype_of, static_shape
 from qpipe_dialect.weight_ops import AffineDequantize, Cast, LutToDense, SparseToDense, Weight
 from qpipe_passes import onnx_ops
 from qpipe_passes.graph import node_name
+from qpipe_passes.numerics.narrow_floats import E2M1, NarrowFloat, with_table
 from qpipe_passes.op_table import weight_axes
 from qpipe_passes.program import Program
 
-_TWO_BIT_OPSET = 25
+_FLOAT4_OPSET, _TWO_BIT_OPSET = 23, 25
 Values = Mapping[ir.Value, onnx_ir.Value]
 
 
@@ -28,9 +29,21 @@ def _narrow_type(value: ir.Value) -> DataType | None:
     return DataType[f"{'U' * (dtype_of(value).kind == 'u')}INT{bits}"] if bits in (2, 4) else None
 
 
-def least_opset(program: Program) -> int:
-    has_two_bits = any(isinstance(op, Weight) and op.bits == 2 for op in program.all_ops())
-    return _TWO_BIT_OPSET if has_two_bits else 0
+def narrow_float(program: Program, op: ir.OpView) -> NarrowFloat | None:
+    """The type of the values that the op only scales, if they are indices into the table of one."""
+    if not isinstance(op, AffineDequantize) or op.zero_point is not None or op.mask is not None:
+        return None
+    if not isinstance(look_up := op.codes.owner, LutToDense) or not isinstance(look_up.indices.owner, Weight):
+        return None
+    is_one_table = math.prod(static_shape(look_up.table)) == 2**look_up.bits
+    return with_table(program.array(look_up.table)) if is_one_table else None
+
+
+def least_opset(program: Program, floats: Collection[NarrowFloat]) -> int:
+    if any(isinstance(op, Weight) and op.bits == 2 for op in program.all_ops()):
+        return _TWO_BIT_OPSET
+    has_float4 = E2M1 in floats and any(narrow_float(program, op) is E2M1 for op in program.all_ops())
+    return _FLOAT4_OPSET if has_float4 else 0
 
 
 def _affine_form(op: AffineDequantize) -> tuple[dict[str, int], Callable[[np.ndarray], np.ndarray]]:
@@ -48,8 +61,9 @@ def _affine_form(op: AffineDequantize) -> tuple[dict[str, int], Callable[[np.nda
 
 
 class WeightExporter:
-    def __init__(self, builder: Builder, program: Program) -> None:
-        self.builder, self.program = builder, program
+    def __init__(self, builder: Builder, program: Program, floats: Collection[NarrowFloat]) -> None:
+        """`floats` are the narrow types that the file may have. The others stay indices into a table."""
+        self.builder, self.program, self._floats = builder, program, floats
         self._in_blocks: dict[ir.Value, tuple[list[onnx_ir.Value], int]] = {}  # tables whose rows can be decoded alone
 
     def _apply(
@@ -138,7 +152,15 @@ class WeightExporter:
             self._in_blocks[op.output] = operands, attributes["block_size"]
         return self.builder.node("DequantizeLinear", name, operands, attributes)[0]
 
+    def _narrow_floats(self, op: AffineDequantize, kind: NarrowFloat) -> onnx_ir.Value:
+        (attributes, arrange), name = _affine_form(op), node_name(op)
+        codes = self.builder.tensor(f"{name}.codes", self.program.array(op.codes.owner.indices).view(kind.dtype))
+        scale = self._cast(self.builder.tensor(f"{name}.scale", arrange(self.program.array(op.scale))), np.float32)
+        return self.builder.node("DequantizeLinear", name, [codes, scale], attributes)[0]
+
     def _affine(self, op: AffineDequantize, values: Values) -> onnx_ir.Value:
+        if (kind := narrow_float(self.program, op)) and kind in self._floats:
+            return self._narrow_floats(op, kind)
         dense = (self._scaled if dtype_of(op.codes).kind == "f" else self._dequantized)(op, values)
         if op.mask is None:
             return dense

@@ -15,7 +15,10 @@ from models import Net, random_inputs, run_onnx, snr
 from pyqpipe.analysis import ladder, trials
 from pyqpipe.compiler import building as compiler
 from pyqpipe.support.sizes import parse_size
+from quantized import simulated
 from small_models import embedding, samples
+
+search = functools.partial(pyqpipe.search, timed=False)
 
 NAMES = ["one", "two", 'a[0]<script>"&', "four", "five"]
 PLANTED = NAMES[2]
@@ -88,7 +91,7 @@ def test_a_shared_table_and_samples_of_any_length():
     data = [each for tokens in (3, 7) for each in random_inputs(model, 6, integers=100, tokens=tokens)]
     analysis = pyqpipe.analyze(model, "w8", data)
     assert sorted(layer.op_type for layer in analysis.layers) == ["Gather", "MatMul", "MatMul"]
-    choice = pyqpipe.search(model, "w8", data + samples(model, 8, 3), target_snr=analysis.snr + 15)
+    choice = search(model, "w8", data + samples(model, 8, 3), target_snr=analysis.snr + 15)
     assert choice.held_out.snr > analysis.snr + 15 and len(choice.changed) == 3
 
 
@@ -103,7 +106,7 @@ def test_the_search_mends_the_planted_layer_alone_and_its_recipe_reproduces_it(t
     assert report["integer_share"] == 0.8 and true_snr(pyqpipe.load("found.mlir"), model, tmp_path) > 35
     assert report["files"] == ["found.mlir", "found.safetensors", "found.recipe.toml", "page.html"]
 
-    again = pyqpipe.compress("model.onnx", "found.recipe.toml", planted()[1])
+    again = pyqpipe.compress("model.onnx", "found.recipe.toml", "data.npz")
     again.save("again.mlir")
     for suffix in "mlir", "safetensors":
         assert (tmp_path / f"again.{suffix}").read_bytes() == (tmp_path / f"found.{suffix}").read_bytes()
@@ -113,7 +116,7 @@ NEAREST = pyqpipe.Recipe("w4", weights={"rounding": "nearest"})
 
 
 def test_a_target_that_is_met_already_changes_nothing():
-    choice = pyqpipe.search(chain(), NEAREST, CALIBRATION, target_snr=15)
+    choice = search(chain(), NEAREST, CALIBRATION, target_snr=15)
     assert not choice.changed and choice.recipe == NEAREST
 
 
@@ -121,7 +124,7 @@ def test_a_size_is_spent_on_the_layers_that_need_it(tmp_path):
     model = chain(UNEVEN)
     pyqpipe.compress(model, NEAREST).save(tmp_path / "base.mlir")
     size = sum(path.stat().st_size for path in tmp_path.iterdir()) + 4200  # two layers take 8 bits
-    choice = pyqpipe.search(model, NEAREST, CALIBRATION, target_size=size)
+    choice = search(model, NEAREST, CALIBRATION, target_size=size)
     choice.model.save(tmp_path / "base.mlir")
     assert choice.size == sum(path.stat().st_size for path in tmp_path.iterdir()) <= size
     assert choice.changed == {"two": "8 bits", "four": "8 bits"}
@@ -131,7 +134,7 @@ def test_a_size_under_the_recipes_lowers_the_layers_that_bear_it(tmp_path):
     model, recipe = chain(UNEVEN), pyqpipe.Recipe("w8", weights={"rounding": "nearest"})
     pyqpipe.compress(model, recipe).save(tmp_path / "base.mlir")
     size = sum(path.stat().st_size for path in tmp_path.iterdir()) - 2500
-    choice = pyqpipe.search(model, recipe, CALIBRATION, target_size=size)
+    choice = search(model, recipe, CALIBRATION, target_size=size)
     assert (
         choice.size <= size and set(choice.changed.values()) == {"4 bits"} and not {"two", "four"} & {*choice.changed}
     )
@@ -145,11 +148,31 @@ def test_a_users_metric_is_judged_on_other_samples_than_the_search_saw():
         seen.append(frozenset(labels.tolist()))
         return -np.abs(next(iter(outputs.values())) - scores[labels]).mean()
 
-    choice = pyqpipe.search(model, NEAREST, CALIBRATION, metric=closeness, max_loss=0.02, labels=np.arange(128))
+    choice = search(model, NEAREST, CALIBRATION, metric=closeness, max_loss=0.02, labels=np.arange(128))
     assert choice.changed and "one" not in choice.changed
     assert 0 < choice.held_out.float_metric - choice.held_out.metric <= 0.02
     searched, judged = dict.fromkeys(seen)
     assert len(searched) == len(judged) == 32 and not searched & judged and seen[-1] == judged
+
+
+def test_the_search_says_how_sure_it_is():
+    model, truths = chain(UNEVEN), rows(4000, 5)
+    few, many = (search(model, NEAREST, rows(count, 4), target_snr=15) for count in (16, 800))
+    (actual,), (expected,) = (each.values() for each in (simulated(many.model, truths), run_onnx(model, truths)))
+    for choice in few, many:
+        assert choice.held_out.interval[0] < snr(actual, expected) < choice.held_out.interval[1]
+    assert np.ptp(few.held_out.interval) > 3 * np.ptp(many.held_out.interval) and "95% confidence" in str(few)
+    assert not many.notices
+    close = search(model, NEAREST, rows(16, 4), data=rows(3, 6), target_snr=few.held_out.snr - 1.5)
+    assert close.held_out.interval[0] > few.held_out.snr - 1.5 or "too few to be sure" in close.notices[-1]
+
+
+def test_the_search_says_when_it_gains_nothing(monkeypatch):
+    net = Net()
+    model = net.model(net.MatMul(net.Add(net.input("x", ["batch", 64]), net.weight(64)), net.weight(64, 4)))
+    monkeypatch.setattr("pyqpipe.analysis.search.in_turns", lambda *_: [[3.0, 2.0], [1.0]])
+    choice = pyqpipe.search(model, pyqpipe.Recipe("w8", weights={"min_size": 0}), CALIBRATION, target_snr=20)
+    assert choice.speed == 0.5 and "no smaller than float" in str(choice) and "no faster than float" in str(choice)
 
 
 def test_weights_that_took_long_are_used_again(monkeypatch):

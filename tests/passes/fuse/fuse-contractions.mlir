@@ -194,3 +194,36 @@ func.func @only_the_weights_own_blocks_are_taken_in(%x: !rows) -> !rows {
   %y = torch.operator "onnx.MatMul"(%2, %w) : (!rows, !matrix) -> !rows
   return %y : !rows
 }
+
+// CHECK-LABEL: @factors_cross_a_relu(
+func.func @factors_cross_a_relu(%codes: !row_codes) -> !row_codes {
+  // CHECK: [[SCALE:%.+]] = "qpipe.weight"{{.*}}1.000000e+00, 2.000000e+00]]>
+  // CHECK-NEXT: [[W:%.+]] = "qpipe.constexpr_affine_dequantize"(%{{.+}}, [[SCALE]])
+  // CHECK-NEXT: "qpipe.matmul"(%arg0, [[W]]) {epilogue = [#qpipe.step<"quantize"
+  %x = "qpipe.dequantize"(%codes) {quantization = #in} : (!row_codes) -> !rows
+  %w_codes = "qpipe.weight"() {key = "w_codes", value = 3} : () -> !matrix_codes
+  %w_scale = "qpipe.weight"() {key = "w_scale", value = 0.5} : () -> !column_scales
+  %w = "qpipe.constexpr_affine_dequantize"(%w_codes, %w_scale) {block = [0, 1], operandSegmentSizes = array<i32: 1, 1, 0, 0>} : (!matrix_codes, !column_scales) -> !matrix
+  %factors = "qpipe.weight"() {key = "factors", value = [2.0, 4.0]} : () -> !vector
+  %0 = torch.operator "onnx.MatMul"(%x, %w) : (!rows, !matrix) -> !rows
+  %1 = torch.operator "onnx.Relu"(%0) : (!rows) -> !rows
+  %2 = torch.operator "onnx.Mul"(%1, %factors) : (!rows, !vector) -> !rows
+  %y = "qpipe.quantize"(%2) {quantization = #positive} : (!rows) -> !row_codes
+  return %y : !row_codes
+}
+
+// The zero point is 2 * 256 + 3.
+// CHECK-LABEL: @words_are_two_planes_of_bytes(
+func.func @words_are_two_planes_of_bytes(%codes: !torch.vtensor<[?,2],ui16>) -> !rows {
+  // CHECK: [[HIGH:%.+]] = "qpipe.elementwise"(%arg0
+  // CHECK-NEXT: [[LOW:%.+]] = "qpipe.elementwise"(%arg0, {{.*}}[[HIGH]])
+  // CHECK-NEXT: [[FIRST:%.+]] = "qpipe.matmul"([[LOW]], [[W:%[0-9]+]]){{.*}}#qpipe.quant<"uint8", 5.000000e-01 : f32, 3
+  // CHECK-NEXT: "qpipe.matmul"([[HIGH]], [[W]], [[FIRST]]){{.*}}"add_residual"{{.*}}"relu"{{.*}}"uint8", 1.280000e+02 : f32, 2
+  %x = "qpipe.dequantize"(%codes) {quantization = #qpipe.quant<"uint16", 0.5 : f32, 515>} : (!torch.vtensor<[?,2],ui16>) -> !rows
+  %w_codes = "qpipe.weight"() {key = "w_codes", value = 3} : () -> !matrix_codes
+  %w_scale = "qpipe.weight"() {key = "w_scale", value = 0.5} : () -> !column_scales
+  %w = "qpipe.constexpr_affine_dequantize"(%w_codes, %w_scale) {block = [0, 1], operandSegmentSizes = array<i32: 1, 1, 0, 0>} : (!matrix_codes, !column_scales) -> !matrix
+  %0 = torch.operator "onnx.MatMul"(%x, %w) : (!rows, !matrix) -> !rows
+  %y = torch.operator "onnx.Relu"(%0) : (!rows) -> !rows
+  return %y : !rows
+}

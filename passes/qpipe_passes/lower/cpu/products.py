@@ -14,6 +14,7 @@ from qpipe_passes.lower import microkernel
 from qpipe_passes.lower.contraction import Contraction, as_type, check_sizes, zero_point_as
 from qpipe_passes.lower.cpu.contraction import ContractionKernel
 from qpipe_passes.lower.cpu.depthwise import DepthwiseKernel, pack_taps
+from qpipe_passes.lower.cpu.float8 import Float8Codes
 from qpipe_passes.lower.cpu.isa import WIDE, Isa
 from qpipe_passes.lower.cpu.loader import Loader
 from qpipe_passes.lower.cpu.packing import (
@@ -41,6 +42,7 @@ MICROKERNELS = (
     DenseBytes(),
     BlockBytes(),
     AffineCodes(),
+    Float8Codes(),
     ByteTables(),
     WordTables(),
     FloatStream(),

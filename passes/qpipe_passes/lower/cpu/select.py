@@ -9,6 +9,7 @@ from torch_mlir import ir
 from qpipe_dialect import ops
 from qpipe_dialect.tensors import dtype_of, heads_first, shape_of
 from qpipe_passes import onnx_ops
+from qpipe_passes.graph import is_constant, only_user, producer
 from qpipe_passes.lower.contraction import check_sizes, windowed_shape
 from qpipe_passes.lower.cpu import products
 from qpipe_passes.lower.cpu.attention import AttentionKernel, panel_width
@@ -34,13 +35,22 @@ def lower_elementwise(lowering: Lowering, isa: Isa, op: ops.Elementwise) -> list
     return kernel.launch(lowering, inputs, [(inputs[0].shape, dtype_of(op.output))], work=8 * product(inputs[0].shape))
 
 
+def _without_factors(value: ir.Value) -> list[ir.Value]:
+    """The operands of a product with a factor for each channel, which the kernel applies itself, or else the value."""
+    op = producer(value)
+    if not isinstance(op, onnx_ops.Mul) or only_user(value) is None or op.left.type != value.type:
+        return [value]
+    is_vector = is_constant(op.right) and shape_of(op.right)[-1:] == shape_of(value)[-1:]
+    return list(op.operands) if is_vector and set(shape_of(op.right)[:-1]) <= {1} else [value]
+
+
 def lower_dynamic_quantize(lowering: Lowering, isa: Isa, op: ops.DynamicQuantize) -> list[Tensor] | str:
     rank = len(shape_of(op.scale))
     if rank == len(shape_of(op.input)) or not shape_of(op.input)[-1]:
         return _UNKNOWN_ROWS
-    source = Tensor.of(op.input)
+    source, *factors = map(Tensor.of, _without_factors(op.input))
     outputs = [(source.shape, np.uint8), (source.shape[:rank], np.float32), (source.shape[:rank], np.uint8)]
-    return DynamicQuantizeKernel(isa).launch(lowering, [source], outputs, work=16 * product(source.shape))
+    return DynamicQuantizeKernel(isa).launch(lowering, [source, *factors], outputs, work=16 * product(source.shape))
 
 
 def lower_max_pool(lowering: Lowering, isa: Isa, op: ops.MaxPool) -> list[Tensor]:

@@ -11,6 +11,8 @@ from qpipe_dialect.records import Quantization
 ROUNDINGS = ("QuantizeLinear", "DequantizeLinear")
 BITS = "pyqpipe.bits"
 """The key, in the `meta` of a tensor of bytes, of the number of bits that its codes need."""
+NARROW = "pyqpipe.narrow"
+"""The key, in the `meta` of a tensor of int32, of the `NarrowFloat` whose smallest steps it counts."""
 
 
 def result_type(node: ir.Node) -> ir.TensorType:

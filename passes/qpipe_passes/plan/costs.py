@@ -1,0 +1,38 @@
+"""A rough model of the time on a CPU. The unit is one int8 multiply in a large matmul."""
+
+import math
+
+from qpipe_dialect.tensors import static_shape
+from qpipe_passes import onnx_ops
+from qpipe_passes.numerics.effects import Effect
+from qpipe_passes.patterns import Contraction
+
+FLOAT = 4  # one multiply in float32
+PASS = 16  # reading one float32, and writing its code
+RANGE = 6  # and finding its row's range before that
+RESCALE = 4  # applying its row's scale and zero point to one result
+ELEMENT = 10  # one result of an epilogue, or of an op that is no contraction
+SOFTMAX = 40
+
+_READ = 6  # fetching one weight from memory
+_DEPTHWISE, _FLOAT_DEPTHWISE = 3, 6  # one multiply
+
+
+def multiplies(layer: Contraction, effect: Effect) -> float:
+    if isinstance(layer.op, onnx_ops.ConvTranspose):
+        return effect.input_size * math.prod(static_shape(layer.weight)[1:])
+    return effect.result_size * layer.depth
+
+
+def _time(layer: Contraction, effect: Effect, samples: int, each: tuple[float, float]) -> float:
+    is_depthwise = layer.op.group > 1 and static_shape(layer.weight)[1] == 1
+    fetching = _READ * samples * math.prod(static_shape(layer.weight))
+    return multiplies(layer, effect) * each[is_depthwise] + ELEMENT * effect.result_size + fetching
+
+
+def in_integers(layer: Contraction, effect: Effect, samples: int) -> float:
+    return _time(layer, effect, samples, (1, _DEPTHWISE))
+
+
+def in_float(layer: Contraction, effect: Effect, samples: int) -> float:
+    return _time(layer, effect, samples, (FLOAT, _FLOAT_DEPTHWISE)) + ELEMENT * effect.input_size
