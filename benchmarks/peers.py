@@ -64,7 +64,7 @@ def onnx_runtime(model: Path, calibration: Iterable[Inputs], folder: Path, *, tr
         "static": lambda source, out: quantize_static(source, out, calibration, transformer)
     }
     if transformer:
-        quantizers["dynamic"] = _quantize_dynamic
+        quantizers["dynamic"] = quantize_dynamic
     peers = [Peer(FLOAT, model)]
     for kind, quantize in quantizers.items():
         path = folder / f"{model.stem}.ort-{kind}.onnx"
@@ -122,7 +122,7 @@ def quantize_static(
         )
 
 
-def _quantize_dynamic(source: Path, out: Path) -> None:
+def quantize_dynamic(source: Path, out: Path) -> None:
     quantization.quantize_dynamic(
         source, out, op_types_to_quantize=["MatMul"], per_channel=True, weight_type=quantization.QuantType.QInt8
     )

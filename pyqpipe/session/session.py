@@ -1,5 +1,6 @@
 """Runs a compiled model. A server needs only this, NumPy and IREE's runtime."""
 
+import copy
 import os
 from collections.abc import Mapping, Sequence
 from importlib import import_module
@@ -88,6 +89,13 @@ class Session:
         if not function:
             return self.target
         return "cpu:" + self.target.partition(":")[2].split("+")[context.number(function)]
+
+    def with_threads(self, threads: int) -> "Session":
+        """Another session of the model that this one loaded. Their calls can overlap, and they share the weights."""
+        other = copy.copy(self)
+        other.threads = check_threads(threads)
+        other._opened = other._open()
+        return other
 
     def attached(self, name: str) -> bytes | None:
         """A file that travels with the model, such as its tokenizer.json."""

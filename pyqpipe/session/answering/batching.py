@@ -10,16 +10,17 @@ import numpy as np
 
 from pyqpipe.session.answering.images import ImageInputs
 from pyqpipe.session.answering.texts import TextInputs, Texts, Tokens
+from pyqpipe.session.answering.workers import Workers
 from pyqpipe.session.compiled import Compiled
 from pyqpipe.session.session import Session
 from pyqpipe.session.usage import Carried
 from pyqpipe.support.files import StrPath
 from qpipe_dialect.errors import Error
 
-_AT_ONCE = 1 << 14  # inputs that are tokenized and sorted together, which bounds the memory
+_TEXTS, _IMAGES = 1 << 14, 128  # that are taken from the inputs at once, which bounds the memory
 _TOKENS = 512  # in a call, for each thread: enough to share the reading of weights, and still in the core's cache
 _PADDING = 32  # tokens in a call, which cost about what one more call does
-_IMAGES = 4
+_GPU = 16  # a call there takes so many times a core's work
 
 
 class Row(NamedTuple):
@@ -54,6 +55,7 @@ def by_length(lengths: Sequence[int], most_tokens: int, most_rows: int, padding:
 class Batcher:
     def __init__(self, model: StrPath | Compiled, threads: int | None) -> None:
         self.session = Session(model, threads)
+        self._workers = Workers(self.session)
         carried, specs = Carried.of(self.session.attached), self.session.signature.inputs
         self.usage, self.name = carried.usage, str(model.path if isinstance(model, Compiled) else model)
         self.texts = self.images = None
@@ -78,7 +80,7 @@ class Batcher:
 
     def rows(self, inputs: Iterable[Any], output: str, prompt: str | None = None) -> Iterator[Row]:
         """In the order of the inputs."""
-        numbered, size = enumerate(inputs), _AT_ONCE if self.texts else self._fixed_rows or _IMAGES
+        numbered, size = enumerate(inputs), _TEXTS if self.texts else _IMAGES
         while chunk := list(itertools.islice(numbered, size)):
             if self.texts:
                 tokens = self.texts.tokenize([self._checked(*each) for each in chunk], prompt)
@@ -96,29 +98,38 @@ class Batcher:
     def _filled(self, rows: list[Any]) -> list[Any]:
         return rows + rows[-1:] * ((self._fixed_rows or 0) - len(rows))
 
-    def _output(self, arrays: dict[str, np.ndarray], output: str) -> np.ndarray:
-        values = self.session.run(arrays)[output]
-        return values if len(self.session.signature.inputs[0].shape) in (2, 4) else values[None]
+    def _output(self, session: Session, arrays: dict[str, np.ndarray], output: str) -> np.ndarray:
+        values = session.run(arrays)[output]
+        return values if len(session.signature.inputs[0].shape) in (2, 4) else values[None]
+
+    def _calls(self, texts: TextInputs, lengths: list[int]) -> list[list[int]]:
+        padding = _PADDING if texts.has_mask and self.usage.text and self.usage.text.pads else 0
+        if self._fixed_rows:
+            return list(by_length(lengths, self._fixed_rows * max(lengths), self._fixed_rows, padding))
+        if self._workers.can_share(len(calls := list(by_length(lengths, _TOKENS, len(lengths), padding)))):
+            return calls
+        cores = self.session.threads if self._workers.on_cpu else _GPU
+        return list(by_length(lengths, cores * _TOKENS, len(lengths), cores * padding))
 
     def _text_rows(self, texts: TextInputs, tokens: list[Tokens], output: str) -> list[Row]:
-        lengths = [texts.length or len(each.ids) for each in tokens]
-        most_tokens = self._fixed_rows * max(lengths) if self._fixed_rows else _TOKENS * self.session.threads
-        padding = _PADDING if texts.has_mask and self.usage.text and self.usage.text.pads else 0
-        rows = {}
-        for call in by_length(lengths, most_tokens, self._fixed_rows or len(tokens), padding):
-            values = self._output(texts.arrays(self._filled([tokens[place] for place in call])), output)
+        def run(session: Session, call: list[int]) -> np.ndarray:
+            return self._output(session, texts.arrays(self._filled([tokens[place] for place in call])), output)
+
+        calls, rows = self._calls(texts, [texts.length or len(each.ids) for each in tokens]), {}
+        for call, values in zip(calls, self._workers.map(run, calls), strict=True):
             for place, own in zip(call, values, strict=False):
                 kept = texts.places(tokens[place], len(own)) if self.usage.task == "tags" else slice(None)
                 rows[place] = Row(own[kept], tokens[place].ids)
         return [rows[place] for place in range(len(tokens))]
 
-    def _image_rows(self, images: ImageInputs, items: list[Any], output: str) -> Iterator[Row]:
-        notices: list[str] = []
-        pixels = [images.arrays(item, notices)[images.spec.name] for item in items]
+    def _image_rows(self, images: ImageInputs, items: list[Any], output: str) -> list[Row]:
+        name, notices, size = images.spec.name, list[str](), self._fixed_rows or (1 if self._workers.on_cpu else _GPU)
+
+        def run(session: Session, group: list[Any]) -> np.ndarray:
+            pixels = self._filled([images.arrays(item, notices)[name] for item in group])
+            return self._output(session, {name: np.concatenate(pixels)}, output)[: len(group)]
+
+        results = self._workers.map(run, [items[start : start + size] for start in range(0, len(items), size)])
         for notice in notices:
             warnings.warn(notice, stacklevel=2)
-        for _, group in itertools.groupby(pixels, np.shape):
-            alike = list(group)
-            yield from map(
-                Row, self._output({images.spec.name: np.concatenate(self._filled(alike))}, output)[: len(alike)]
-            )
+        return [Row(row) for values in results for row in values]

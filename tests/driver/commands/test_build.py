@@ -135,7 +135,7 @@ def photos(tmp_path_factory):
 def test_images_are_prepared_and_named_as_the_checkpoint_says(photos):
     folder, logits, fields = photos
     assert fields["validation"]["targets"][0]["compression"]["outputs"][0]["accuracy"] == 100
-    classifier, powers = pyqpipe.Classifier(folder / "model.vmfb", 1), np.exp([*logits.values()])
+    classifier, powers = pyqpipe.Classifier(folder / "model.vmfb", 2), np.exp([*logits.values()])
     np.testing.assert_allclose(classifier.scores(logits.keys()), powers / powers.sum(1, keepdims=True), atol=1e-5)
     names = {str(path): ("dog", "cat, tabby")[row.argmax()] for path, row in logits.items()}
     for path in list(names)[:3]:

@@ -136,6 +136,16 @@ def test_an_image_encoder_without_a_pooler_gives_no_vectors(tmp_path):
     np.testing.assert_allclose(outputs(model, PHOTOS, "last_hidden_state"), expected, atol=1e-4)
 
 
+def test_sound_comes_as_arrays(tmp_path):
+    convolutions = {"conv_dim": (8, 8), "conv_kernel": (10, 8), "conv_stride": (10, 8), "num_conv_pos_embeddings": 4}
+    config = transformers.Wav2Vec2Config(**SIZES, **convolutions, num_conv_pos_embedding_groups=2)
+    (module := transformers.Wav2Vec2ForCTC(config).eval()).save_pretrained(tmp_path)
+    transformers.Wav2Vec2FeatureExtractor().save_pretrained(tmp_path)
+    model, sound = pyqpipe.load(tmp_path), torch.randn(1, 3001)
+    assert "does not apply its preprocessor_config.json" in model.notices[-1]
+    np.testing.assert_allclose(outputs(model, sound, "logits"), module(sound).logits.detach(), atol=1e-4)
+
+
 def test_timm(tmp_path):
     timm = pytest.importorskip("timm", reason="timm is not installed")
     module = timm.create_model("test_resnet", num_classes=3).eval()
