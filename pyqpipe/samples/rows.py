@@ -99,8 +99,8 @@ def _cells(path: Path, lines: list[str], start: int, separator: str) -> Iterator
         raise Error(f"{path}, line {number}, cannot be read: {error}. Mend that line, or close its quote.") from None
 
 
-def has_header(text: str, known: Collection[str]) -> bool:
-    return _header(text.split("\n", _HEADER_WITHIN), known)[2] > 0
+def has_header(text: str, known: Collection[str], least: int = 1) -> bool:
+    return _header(text.split("\n", _HEADER_WITHIN), known)[2] >= least
 
 
 def read_table(path: Path, known: Collection[str], notices: list[str], *, unnamed: bool = False) -> list[Row]:

@@ -1,6 +1,7 @@
 """The sentences in a file, and their labels."""
 
 import unicodedata
+from collections.abc import Sequence
 from pathlib import Path
 
 from pyqpipe.samples.label_files import first_column
@@ -10,6 +11,7 @@ from pyqpipe.samples.rows import (
     Row,
     class_number,
     column_name,
+    has_header,
     lines_of,
     read_records,
     read_table,
@@ -20,11 +22,13 @@ from pyqpipe.samples.rows import (
 from pyqpipe.session.usage import NOTHING, Usage
 from qpipe_dialect.errors import Error
 
-_COLUMNS = (
+_USUAL_PAIRS = (
     *(("sentence1", "sentence2"), ("premise", "hypothesis"), ("question", "sentence"), ("question", "context")),
-    *(("text", "textpair"), ("sentence",), ("text",), ("query", "passage"), ("query", "document")),
+    ("text", "textpair"),
 )
-_KNOWN = (*dict.fromkeys(name for names in _COLUMNS for name in names), "label")
+_QUERIES = ("query", "passage"), ("query", "document")
+_COLUMNS = (*_USUAL_PAIRS, ("sentence",), ("text",), *_QUERIES)
+_PAIRS = (*_USUAL_PAIRS, *_QUERIES, ("query", "text"), ("question", "answer"))  # for a model that takes only pairs
 
 Sentence = tuple[str, tuple[str, ...], int | None]  # where it is, its one or two texts, and its label
 
@@ -44,22 +48,35 @@ def read_sentences(path: Path, notices: list[str], usage: Usage = NOTHING.usage)
 
 
 def _read(path: Path, notices: list[str], usage: Usage) -> list[Sentence]:
-    suffix = path.suffix.lower()
+    suffix, needs_pairs = path.suffix.lower(), bool(usage.text and usage.text.pairs)
+    choices = _PAIRS if needs_pairs else _COLUMNS
+    known = (*dict.fromkeys(name for names in choices for name in names), "label")
     if suffix in (".jsonl", ".ndjson", ".json"):
-        return _from_rows(path, read_records(path), usage.labels, notices)
+        return _from_rows(path, read_records(path), choices, usage.labels, notices)
     if suffix != ".csv":
-        lines = lines_of(read_unfenced(path))
-        cells = [(f"{path}, line {number}", tuple(map(_plain, line.split("\t")))) for number, line in lines]
-        first = [column_name(cell) for _, row in cells[:1] for cell in row]
-        if len(first) < 2 or not any(set(names) <= set(first) for names in _COLUMNS):  # or it is a spreadsheet's .txt
-            if usage.text and usage.text.pairs and all(len(row) <= 2 for _, row in cells):
-                return [(where, row, None) for where, row in cells]
-            if usage.task == "classes" and cells and all(_is_pair(row, usage.labels) for _, row in cells):
+        lines = lines_of(text := read_unfenced(path))
+        first = [column_name(cell) for _, line in lines[:1] for cell in line.split("\t")]
+        is_table = len(first) > 1 and any(set(names) <= set(first) for names in choices)  # as a spreadsheet's .txt is
+        if not is_table and not (usage.task != "vectors" and usage.text and has_header(text, known, least=2)):
+            rows = _cells(path, lines)
+            if needs_pairs:
+                return [(where, cells, None) for where, cells in rows]
+            if usage.task == "classes" and rows and all(_is_pair(cells, usage.labels) for _, cells in rows):
                 notices.append(f"Each line of {path} has a tab, and is read as a pair of texts.")
-                return [(where, row, None) for where, row in cells]
+                return [(where, cells, None) for where, cells in rows]
             if suffix != ".tsv":
+                if usage.task and lines and (empty := lines[-1][0] - len(lines)):
+                    notices.append(f"Skipped {empty} empty line(s) in {path}, so there are fewer samples than lines.")
                 return [(f"{path}, line {number}", (_plain(line),), None) for number, line in lines]
-    return _from_rows(path, read_table(path, _KNOWN, notices), usage.labels, notices)
+    return _from_rows(path, read_table(path, known, notices), choices, usage.labels, notices)
+
+
+def _cells(path: Path, lines: list[tuple[int, str]]) -> list[tuple[str, tuple[str, ...]]]:
+    """Between the tabs. Quotes are text, unless every cell has them."""
+    rows = [(f"{path}, line {number}", tuple(map(_plain, line.split("\t")))) for number, line in lines]
+    if all(len(cell) > 1 and cell[0] == cell[-1] == '"' for _, cells in rows for cell in cells):
+        return [(where, tuple(cell[1:-1].replace('""', '"') for cell in cells)) for where, cells in rows]
+    return rows
 
 
 def _class(label: object, names: list[str]) -> int | None:
@@ -72,12 +89,17 @@ def _is_pair(cells: tuple[str, ...], names: list[str]) -> bool:
     return len(cells) == 2 and all(_class(cell, names) is None for cell in cells)
 
 
-def _from_rows(path: Path, rows: list[Row], names: list[str], notices: list[str]) -> list[Sentence]:
-    present = list(dict.fromkeys(name for _, row in rows for name in row if name != SURPLUS)) if rows else ["text"]
-    columns = next((each for each in _COLUMNS if all(name in present for name in each)), None)
+def _from_rows(
+    path: Path, rows: list[Row], choices: Sequence[tuple[str, ...]], names: list[str], notices: list[str]
+) -> list[Sentence]:
+    if not rows:
+        return []
+    present = list(dict.fromkeys(name for _, row in rows for name in row if name != SURPLUS))
+    columns = next((each for each in choices if all(name in present for name in each)), None)
     if columns is None:
         found = ", ".join(repr(name[:30]) for name in present[:5])
-        raise Error(f"{path} has no column `sentence` or `text`, only {found}. Name one so in its first line.")
+        wanted = "columns `query` and `passage`" if choices is _PAIRS else "column `sentence` or `text`"
+        raise Error(f"{path} has no {wanted}, only {found}. Name one so in its first line.")
     label = first_column(rows, ("label", "labels")) or "label"
     sentences: list[Sentence] = []
     unlabelled = None

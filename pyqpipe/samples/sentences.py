@@ -58,10 +58,12 @@ def prepare_sentences(
     length = inputs.length or (inputs.longest if in_batches else None)
     if length and not inputs.has_mask:
         notices.append(f"The model has no input for a mask, so it sees the padding of sentences to {length} tokens.")
-    if carried.usage.text and carried.usage.text.pairs and (lone := [row for row in rows if len(row[1]) == 1]):
-        notices.append(
-            f"The model judges pairs of texts, and {lone[0][0]} has one. Put a tab between the two of each pair."
-        )
+    for where, texts, _ in rows if carried.usage.text and carried.usage.text.pairs else ():
+        if len(texts) != 2:
+            raise Error(
+                f"{where} has {len(texts)} text(s), and the model judges pairs. Give a query, one tab and a passage on "
+                "each line, or a table with the columns `query` and `passage`."
+            )
     return Prepared(rows, partial(_sample, inputs, length, notices), notices, carried)
 
 

@@ -62,7 +62,8 @@ class Task:
             ENCODERS.get(str(self._config.get("model_type"))),
         )
         positions = kind.longest(self._config) if kind else self._config.get("max_position_embeddings")
-        asked = own.get("model_max_length", own.get("max_len"))  # a vast number stands for no limit
+        key = next((key for key in ("model_max_length", "max_len") if key in own), None)
+        asked = key and own.number(key)  # a vast one stands for no limit
         if self._first.get("max_seq_length") is not None:
             asked = self._first.count("max_seq_length")
         limits = (int(each) for each in (asked, positions) if isinstance(each, int | float) and 0 < each < 2**31)

@@ -135,6 +135,27 @@ def test_the_rules_travel_and_files_give_pairs_and_named_labels(tmp_path):
     assert [batch.labels.item() for batch in read_samples(tmp_path / "named.csv", model)] == [2, 0]
 
 
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("the\tcat\r\n\r\n", None),
+        ('"the"\t"cat"', None),
+        ("An export\n\nPassage;Query\ncat;the", None),
+        ("the\tcat\nthe cat", "line 2 has 1 text"),
+        ("the\tcat\t0.5", "line 1 has 3 text"),
+    ],
+)
+def test_a_reranker_reads_pairs_or_names_the_line(text, message, tmp_path):
+    named = {"activation_fn": "torch.nn.modules.activation.Sigmoid"}
+    model = pyqpipe.load(Tiny("bert", "ForSequenceClassification", ["a"], sentence_transformers=named).write(tmp_path))
+    (file := tmp_path / "pairs.txt").write_bytes(text.encode())
+    if message:
+        with pytest.raises(pyqpipe.Error, match=message):
+            tokens(model, file)
+    else:
+        assert tokens(model, file) == [ids_of("the") + ids_of("cat")[1:]]
+
+
 def listed(*kinds):
     return {"modules.json": [{"path": f"{at}" * bool(at), "type": kind} for at, kind in enumerate(kinds)]}
 
@@ -160,6 +181,7 @@ FIRST = "sentence_transformers.models.Transformer"
         ({}, {"sentence_bert_config.json": {"tokenizer_args": {"do_lower_case": False}}}, "tokenizer_args"),
         ({}, {"config_sentence_transformers.json": {"model_type": "SparseEncoder"}}, "SparseEncoder"),
         ({}, {"config_sentence_transformers.json": {"default_prompt_name": "q"}}, "default_prompt_name"),
+        ({}, {"tokenizer_config.json": {"model_max_length": "512"}}, "model_max_length"),
         ({}, {"tokenizer_config.json": {"split_special_tokens": True}}, "split_special_tokens"),
         ({"sbert_ce_default_activation_function": "torch.nn.modules.activation.Tanh"}, {}, "Tanh"),
     ],
