@@ -34,8 +34,8 @@ def prose(thing):
 
 def comments(kind):
     """The comment after each field of a class, or above it."""
-    found = re.findall(r"^(?:    # (.*)\n)?    (\w+): .*?(?:  # (.*))?$", inspect.getsource(kind), re.MULTILINE)
-    return {name: above or after for above, name, after in found}
+    found = re.findall(r"^((?:    # .*\n)*)    (\w+): .*?(?:  # (.*))?$", inspect.getsource(kind), re.MULTILINE)
+    return {name: " ".join(above.replace("    # ", "").split()) or after for above, name, after in found}
 
 
 def call(name, function):

@@ -11,7 +11,7 @@ import numpy as np
 from pyqpipe.benchmarking.timing import made_up, open_peer
 from pyqpipe.model import Model
 from pyqpipe.samples import read_samples
-from pyqpipe.session import Session
+from pyqpipe.session import Session, WrongDevice
 from pyqpipe.session.compiled import Compiled
 from pyqpipe.session.generation.generator import Generator
 from pyqpipe.session.usage import Carried
@@ -76,5 +76,7 @@ def glance(
         middle = by_size[len(by_size) // 2 :][:1]
         inputs = next(iter(read_samples(middle, compiled))).inputs if middle else made_up(compiled)[0]
         return _calls(compiled, original, inputs, threads)
-    except Error as error:  # It is for another machine, or the made-up sizes do not suit it.
+    except WrongDevice as error:
+        return Glance(remark=error.reason)
+    except Error as error:  # The made-up sizes may not suit it.
         return Glance(remark=str(error))

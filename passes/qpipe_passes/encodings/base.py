@@ -23,13 +23,14 @@ ENCODINGS: dict[str, "Encoding"] = {}  # by the name that a recipe gives as `met
 
 @dataclass(frozen=True)
 class PruneOptions:
-    method: Literal["magnitude", "threshold", "n:m", "none"] = "none"
-    sparsity: Annotated[float, 0, 1] = 0.5
-    block_size: Annotated[int, 1, 2**31] = 1
-    threshold: Annotated[float, 0, 1e30] = 1e-12
-    n: Annotated[int, 0, 255] = 2  # how many of every m become zero
-    m: Annotated[int, 2, 256] = 4
-    axis: Literal["input", "output"] | None = None  # output channels for blocks, input channels for n:m
+    method: Literal["magnitude", "threshold", "n:m", "none"] = "none"  # follows from the other keys
+    sparsity: Annotated[float, 0, 1] = 0.5  # for `magnitude`: the share that becomes zero
+    block_size: Annotated[int, 1, 2**31] = 1  # for `magnitude`: prunes whole runs of this length
+    threshold: Annotated[float, 0, 1e30] = 1e-12  # for `threshold`: values of at most this size become zero
+    n: Annotated[int, 0, 255] = 2  # for `n:m`: how many of every `m` become zero, the smallest first
+    m: Annotated[int, 2, 256] = 4  # for `n:m`: the length of a run
+    # the channels along which runs lie. By default `output` for blocks, and `input` for `n:m`
+    axis: Literal["input", "output"] | None = None
 
     @property
     def is_on(self) -> bool:
@@ -40,19 +41,27 @@ class PruneOptions:
 class WeightOptions:
     """What a recipe can ask for. `None` leaves the choice to the plan. Numbers carry their limits."""
 
-    method: str = "none"
+    method: str = "none"  # any other key makes it `affine`, or one for tables `palettize`
+    # `gptq` and `repair` need samples. With samples and under 8 bits, `auto` is `repair` for `blocks` and `gptq` for
+    # the rest. With static activations, it is `repair` at any width
     rounding: Literal["auto", "nearest", "gptq", "repair"] = "auto"
+    # 2, 4 or 8; for tables also 1, 3 or 6; for `blocks` 2 to 8; for `nf4` and `mxfp4` only 4; for `fp8` only 8
     bits: Literal[1, 2, 3, 4, 5, 6, 7, 8] = 8
+    # what shares a scale or a table. For `affine` it is `channel`, but `block` for embeddings or with a `block_size`.
+    # For `nf4`, `blocks` and tables it is `block`, but `tensor` for `unique` and `custom` ones
     granularity: Literal["tensor", "channel", "block"] | None = None
-    block_size: Annotated[int, 1, 2**31] | None = None  # values that share a scale, or channels that share a table
-    symmetric: bool = True
-    signed: bool = True
+    # input channels that share a scale, by default 32, or 64 for `nf4`; or output channels that share a table, 16
+    block_size: Annotated[int, 1, 2**31] | None = None
+    symmetric: bool = True  # for affine codes: whether they have no zero point
+    signed: bool = True  # for affine codes
+    # how a table is made. For `blocks`, `uniform` gives even levels
     table: Literal["kmeans", "uniform", "unique", "custom"] = "kmeans"
-    function: TableFunction | None = None
-    channel_scales: bool = False
-    vector_size: Annotated[int, 1, 256] = 1
-    int8_table: bool = False
-    min_size: Annotated[int, 0, 2**63] | None = None  # 2048, but 0 for a convolution that can run in integers
+    function: TableFunction | None = None  # makes a custom table
+    channel_scales: bool = False  # scales each output channel before it is palettized
+    vector_size: Annotated[int, 1, 256] = 1  # how many output channels one index stands for
+    int8_table: bool = False  # stores tables as int8 with a scale
+    # weights of at most this many elements stay as they are: 2048, but 0 for a convolution that can run in integers
+    min_size: Annotated[int, 0, 2**63] | None = None
     prune: PruneOptions = PruneOptions()
     spare: Annotated[float, 0, 1] = 0.0  # without samples: by how much 8 bits for a few layers may grow the weights
 

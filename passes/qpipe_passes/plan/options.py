@@ -8,15 +8,16 @@ from qpipe_passes.encodings.base import WeightOptions
 
 @dataclass(frozen=True)
 class ActivationOptions:
-    # auto: static, but with cures where that would hurt. blocks: a run-time scale for each of the weight's blocks
+    # `auto` is static, with cures where that would hurt. `blocks` has a run-time scale for each of the weight's blocks.
+    # Any other key makes it `static`
     scales: Literal["auto", "static", "dynamic", "blocks", "none"] = "none"
-    observer: Literal["minmax", "percentile", "entropy", "mse"] = "minmax"
-    percentile: Annotated[float, 50, 100] = 99.999
-    symmetric: bool = False
+    observer: Literal["minmax", "percentile", "entropy", "mse"] = "minmax"  # how a static range is found
+    percentile: Annotated[float, 50, 100] = 99.999  # for the observer of that name
+    symmetric: bool = False  # whether a range is centred on 0
     signed: bool | None = None  # int8 if symmetric, else uint8
     products: bool = False  # also quantize products of two computed tensors, such as attention's
-    equalize: bool = True
-    correct_bias: bool = True
+    equalize: bool = True  # moves an input's outlier channels into the weights
+    correct_bias: bool = True  # restores the mean of each layer's result
     bits: Literal[8, 16] = 8  # of static codes
     channel_scales: bool = False  # equalize also where that takes a pass over the tensor
     least_snr: Annotated[float, 0, 100] = 27.0  # dB at the outputs, for which `auto` spends time
