@@ -80,7 +80,7 @@ def onnx_runtime(model: Path, calibration: Iterable[Inputs], folder: Path, *, tr
     return peers
 
 
-def _prepare(source: Path, out: Path, transformer: bool) -> None:
+def prepare(source: Path, out: Path, transformer: bool) -> None:
     model = onnx.load(source)
     if next(entry.version for entry in model.opset_import if not entry.domain) < 13:
         source = out.with_name("upgraded.onnx")
@@ -102,7 +102,7 @@ def quantize_static(
 ) -> None:
     with tempfile.TemporaryDirectory(dir=out.parent) as scratch:
         prepared = Path(scratch, "prepared.onnx")
-        _prepare(source, prepared, transformer)
+        prepare(source, prepared, transformer)
         # By default it also quantizes the attention mask, which ruins a transformer.
         products = ["MatMul", "Gemm"]
         quantization.quantize_static(
