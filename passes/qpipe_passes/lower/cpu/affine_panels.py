@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -21,8 +21,11 @@ class AffineScaling(Scaling):
 
     zero_points: Sequence[Expr]
     factors: Sequence[float]
+    undoes: bool  # whether the weights make up for the factors, since the rows do not
 
     def weights(self, decoded: Expr, number: int, step: int) -> Expr:
+        if self.undoes:
+            return fma(decoded, 1 / self.factors[step], -self.zero_points[number]) * self.scales[number]
         return (decoded - self.zero_points[number] * self.factors[step]) * self.scales[number]
 
     def add(self, totals: Accumulators, partial: Accumulators, row_sum: Callable[[], Expr]) -> Accumulators:
@@ -39,6 +42,7 @@ class AffinePanels(DecodingPanels):
     """
 
     zero_point: int | None  # if all have the same
+    plain_rows: bool = False
 
     @property
     def run(self) -> int:
@@ -58,6 +62,9 @@ class AffinePanels(DecodingPanels):
         words = pack_fields(self.pack(codes).reshape(-1, self.run, self.width), self.bits, np.uint32)
         arrays = [words.reshape(-1), self.by_panel(scales).reshape(-1)]
         return arrays if self.zero_point is not None else [*arrays, pack(self.by_panel(zero_points), self.bits)]
+
+    def for_plain_rows(self) -> "AffinePanels":
+        return replace(self, plain_rows=True)
 
     def arrange(self, row: Buffer) -> None:
         lanes = math.gcd(self.block, 16)
@@ -87,7 +94,7 @@ class AffinePanels(DecodingPanels):
     def scaled(self, buffers: Sequence[Buffer], panel: Expr, block: Expr) -> Scaling:
         starts = self.block_starts(panel, block)
         scales = [buffers[1].load(at, self.isa.lanes).astype(np.float32) for at in starts]
-        return AffineScaling(scales, [self._zero_points(buffers, at) for at in starts], self.factors)
+        return AffineScaling(scales, [self._zero_points(buffers, at) for at in starts], self.factors, self.plain_rows)
 
     def element(self, tensors: Sequence[Tensor], column: Index, step: Index) -> Expr:
         panel, lane, step, mask = column // self.width, column % self.width, index(step), 2**self.bits - 1

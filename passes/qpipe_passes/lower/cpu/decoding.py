@@ -77,6 +77,9 @@ class DecodingPanels(Panels):
     def scratch(self) -> int:
         return 4 * self.steps * self.width
 
+    def for_plain_rows(self) -> Panels:
+        return self
+
     def _run_at(self, buffers: Sequence[Buffer], panel: Expr, step: Index) -> list[list[Expr]]:
         size = self.run * self.width * self.bits // 8
         packed = buffers[0].view(np.uint8) + (panel * self.steps + step) // self.run * size

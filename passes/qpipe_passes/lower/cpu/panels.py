@@ -64,6 +64,10 @@ class Panels:
     def loader(self, window: Window | None, groups: int, depth: int) -> Loader:
         return Loader(window, groups, depth, 4 * self.isa.lanes)
 
+    def for_plain_rows(self) -> "Panels | None":
+        """The same weights, for whole tiles of rows that are read where they lie, and so are not arranged."""
+        return None if self.decodes else self
+
     def arrange(self, row: Buffer) -> None:
         """Runs once on each row that is loaded."""
 

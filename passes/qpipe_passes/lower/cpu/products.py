@@ -28,6 +28,7 @@ from qpipe_passes.lower.cpu.packing import (
 )
 from qpipe_passes.lower.cpu.panels import Panels
 from qpipe_passes.lower.cpu.stream_packing import ByteStream, FloatStream
+from qpipe_passes.lower.cpu.tiling import FEW_ROWS
 from qpipe_passes.lower.cpu.winograd import lower_winograd
 from qpipe_passes.lower.epilogue import ADD_ROW_SUMS
 from qpipe_passes.lower.expr import Expr, Index, ceil_div, constant, minimum, product, select
@@ -67,12 +68,17 @@ def _packed_at_run_time(panels: Panels, sizes: tuple[Index, int, int], dtype: DT
 
 def _reads_in_place(contraction: Contraction, loader: Loader, panels: Panels) -> bool:
     """Whether the input already is what the dot product takes, in runs that are worth a loop each."""
-    if panels.decodes or contraction.source.dtype != panels.dot.row_type:
+    if panels.for_plain_rows() is None or contraction.source.dtype != panels.dot.row_type:
         return False
+    if panels.decodes:  # Its loop for a few rows needs them arranged, and its depth may be padded.
+        rows = product(contraction.shape[:-1])
+        is_tall = rows > FEW_ROWS if isinstance(rows, int) else loader.window is not None
+        if not is_tall or panels.steps != loader.depth:
+            return False
     if loader.channels % panels.dot.depth or (loader.pads and contraction.run_time):
         return False
     long_runs = panels.steps >= _SHORTEST_RUN * loader.taps and loader.taps <= _MOST_TAPS
-    return loader.taps == 1 or (long_runs and type(panels) is Panels)
+    return loader.taps == 1 or (long_runs and (type(panels) is Panels or panels.decodes))
 
 
 def _general(
@@ -86,6 +92,7 @@ def _general(
     isa, rows = panels.isa, product(contraction.shape[:-1])
     loader = panels.loader(contraction.window, contraction.groups, contraction.depth)
     in_place = ADD_ROW_SUMS not in steps and _reads_in_place(contraction, loader, panels)
+    panels = (in_place and panels.for_plain_rows()) or panels
     weight_bytes = sum(product(each.shape) * each.dtype.itemsize for each in weights)
     tiles = panels.tiles(rows, weight_bytes, loader.taps if in_place else 1)
     padding = contraction.zero_point(panels.dot.row_type) if loader.pads else 0
