@@ -7,7 +7,7 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 from torch_mlir import ir
-from torch_mlir.dialects import func
+from torch_mlir.dialects import func, linalg
 
 from qpipe_dialect import ops, reference
 from qpipe_dialect.attributes import read, write
@@ -31,9 +31,11 @@ _Result = TypeVar("_Result")
 
 
 def walk(block: ir.Block) -> Iterator[ir.OpView]:
+    """It leaves out the arithmetic inside linalg ops."""
     for op in list(block):
         yield view(op)
-        for number in range(len(regions := op.regions)):  # An iterator's end costs the bindings an exception.
+        # The end of an iterator costs the bindings an exception.
+        for number in range(0 if isinstance(op, linalg.GenericOp) else len(regions := op.regions)):
             for inner in regions[number]:
                 yield from walk(inner)
 

@@ -30,7 +30,7 @@ from qpipe_passes.graph import CHECKED, NAMES, is_constant, kind, node_name
 from qpipe_passes.lower.generation import AddGeneration, is_language_model
 from qpipe_passes.lower.iree_ops import PARAMETER_SCOPE
 from qpipe_passes.lower.lower import KERNEL_SETS
-from qpipe_passes.lower.native.library import LIBRARY, take_out_library
+from qpipe_passes.lower.native.library import take_out_libraries
 from qpipe_passes.lower.portable.narrow import NarrowIntegers
 from qpipe_passes.onnx_ops import OnnxOp
 from qpipe_passes.program import ATTACHED, PARAMETERS, Program
@@ -44,8 +44,8 @@ _FLAGS = (
     "--iree-vm-bytecode-module-strip-source-map=true",
     "--iree-parameter-import-maximum-size=9223372036854775807",
 )
-_SUBSTITUTE = f"--iree-hal-substitute-executable-configuration={LIBRARY}"
-_UNLINKED = "--iree-hal-link-executables=false"  # a kernel that IREE adds, to fill memory, has another target's name
+_SUBSTITUTE = "--iree-hal-substitute-executable-configuration"
+_UNLINKED = "--iree-hal-link-executables=false"
 # IREE removes the casts between torch's types and its own only from the functions whose way of being called it makes.
 _FINISH_STEPS = "--iree-preprocessing-pass-pipeline=builtin.module(util.func(torch-finalizing-backend-type-conversion))"
 
@@ -94,7 +94,7 @@ def build(fused: Program, target: Target, *, plain: bool = False, steps: Sequenc
     """Compiles a program as it stands after the fuse stage. `steps` precede the pass `lower`, which takes `plain`."""
     folder = TemporaryFolder()
     source, weights, output = (Path(folder.name) / name for name in ("model.mlir", "model.safetensors", "model.vmfb"))
-    library, native = source.with_stem(LIBRARY), backend_of(target).native_passes(target)
+    native = backend_of(target).native_passes(target)
     flags = (
         *_FLAGS,
         *target.flags,
@@ -107,13 +107,14 @@ def build(fused: Program, target: Target, *, plain: bool = False, steps: Sequenc
             program = pipeline.run(program, last)
         with ir_context():
             # Of a library, IREE sees only the entry points until it needs the code. Its passes would all walk that.
-            if code := take_out_library(program):
-                library.write_text(code, "utf-8")
+            own = [_UNLINKED] * bool(native)
+            for name, code in take_out_libraries(program).items():
+                source.with_stem(name).write_text(code, "utf-8")
+                own.append(f"{_SUBSTITUTE}={name}={source.with_stem(name)}")
             # IREE has another version of MLIR, and the generic form is the one that does not change.
             source.write_text(program.module.get_asm(enable_debug_info=True, print_generic_op_form=True), "utf-8")
             # IREE takes a third of a second to set up its lowering of ONNX.
             dialect = "onnx" if any(isinstance(op, OnnxOp) for op in program.all_ops()) else "torch"
-        own = (f"{_SUBSTITUTE}={library}", _UNLINKED) if code else ()
         iree_compile(source, attempt := output.with_stem("attempt"), (f"--iree-input-type={dialect}", *flags, *own))
         mend_branches(attempt)
         attempt.replace(output)

@@ -4,9 +4,8 @@ import re
 import signal
 import subprocess
 from collections.abc import Sequence
+from importlib import metadata
 from pathlib import Path
-
-from iree.compiler.tools.binaries import find_tool
 
 from qpipe_dialect.errors import Error
 
@@ -22,6 +21,11 @@ class CompilerFault(Error):
     def __init__(self, message: str, cause: str = "", nodes: Sequence[str] = ()) -> None:
         super().__init__(message)
         self.cause, self.nodes = cause, nodes
+
+
+def find_tool(name: str) -> str:
+    """IREE's own function for this would load the whole compiler into this process too."""
+    return str(metadata.distribution("iree-base-compiler").locate_file(f"iree/compiler/_mlir_libs/{name}"))
 
 
 def _unescaped(name: str) -> str:
@@ -59,7 +63,7 @@ def iree_compile(source: Path, output: Path, flags: Sequence[str]) -> None:
         raise Error(
             f"iree-compile did not finish in {limit // 60} minutes. Fix the model's free sizes with --shape."
         ) from None
-    except (OSError, ValueError) as error:
+    except (OSError, metadata.PackageNotFoundError) as error:
         raise Error(f"Cannot run iree-compile: {error}. Reinstall the package iree-base-compiler.") from None
     if done.returncode or not output.exists():
         with log_path.open(errors="replace") as text:

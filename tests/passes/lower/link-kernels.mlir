@@ -7,7 +7,7 @@
 // CHECK: constants = 0
 // CHECK-COUNT-1: llvm.func @loops_0
 // CHECK-NOT: {{llvm.func|stream.executable}}
-// CHECK-COUNT-2: @kernels::@native::@loops_0
+// CHECK-COUNT-2: @kernels_0::@native::@loops_0
 func.func @twice(%x: !x, %other: !x) -> (!x, !x) {
   %a = torch.operator "onnx.Relu"(%x) : (!x) -> !x
   %b = torch.operator "onnx.Relu"(%other) : (!x) -> !x

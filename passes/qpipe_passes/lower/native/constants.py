@@ -1,7 +1,7 @@
 """Stores the constants that only kernels read in the form that IREE compiles fastest.
 
-It spends milliseconds on each global, and looks at every element of a tensor of integers. So small constants share one
-pool, and all pass for floats.
+It spends milliseconds on each global, and looks at every element of a tensor of integers. So constants share pools, and
+all pass for floats. A pool is a copy, so the largest constants stay apart, as do all once the pools are full.
 """
 
 import numpy as np
@@ -10,11 +10,12 @@ from torch_mlir import ir
 from qpipe_dialect.attributes import read, write
 from qpipe_passes.lower import iree_ops
 from qpipe_passes.lower.cpu.memory import CACHE_LINE
+from qpipe_passes.lower.expr import round_up
 from qpipe_passes.lower.native.values import made_by, memory_of
 from qpipe_passes.lower.tensor import builtin_type
 from qpipe_passes.program import PARAMETERS, Program, named
 
-_SMALL, _POOL = 64 << 10, 16 << 20  # bytes
+_SMALL, _LARGE, _POOL, _ALL_POOLS = 64 << 10, 4 << 20, 32 << 20, 96 << 20  # bytes
 
 
 class Constants:
@@ -22,7 +23,7 @@ class Constants:
         self._program = program
         self._places: dict[str | ir.Attribute, tuple[int, int]] = {}
         self._parts: list[list[np.ndarray]] = []  # of each new parameter
-        self._pool, self._filled = -1, _POOL
+        self._pool, self._filled, self._pooled = -1, _POOL, 0
         self._names: list[tuple[str, ir.Type]] = []
 
     def place(self, value: ir.Value) -> tuple[int, int] | None:
@@ -37,15 +38,16 @@ class Constants:
         return self._places[key]
 
     def _add(self, content: np.ndarray) -> tuple[int, int]:
-        if content.size > _SMALL:
+        if content.size > (_LARGE if self._pooled < _ALL_POOLS else _SMALL):
             self._parts.append([np.pad(content, (0, -content.size % 4)) if content.size % 4 else content])
             return len(self._parts) - 1, 0
         if self._filled >= _POOL:
             self._pool, self._filled = len(self._parts), 0
             self._parts.append([])
-        self._parts[self._pool].append(padded := np.pad(content, (0, -content.size % CACHE_LINE)))
-        self._filled += padded.size
-        return self._pool, self._filled - padded.size
+        offset, size = self._filled, round_up(content.size, CACHE_LINE)
+        self._parts[self._pool] += [content, np.zeros(size - content.size, np.uint8)]
+        self._filled, self._pooled = offset + size, self._pooled + size
+        return self._pool, offset
 
     def define(self) -> None:
         """Once all have their places."""

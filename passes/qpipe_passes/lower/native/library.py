@@ -1,4 +1,4 @@
-"""Gathers a program's kernels into one library, with the calling convention of IREE's runtime.
+"""Gathers a program's kernels into a few libraries, with the calling convention of IREE's runtime.
 
 IREE then takes them straight to LLVM. It would otherwise run some hundred passes over each, none of which changes
 finished code, and would pass every tensor's offset as two more numbers.
@@ -21,7 +21,8 @@ from qpipe_passes.lower.native.constants import Constants
 from qpipe_passes.lower.native.values import Size, plain, segments
 from qpipe_passes.program import Program, named
 
-LIBRARY, _VARIANT = "kernels", "native"
+_VARIANT = "native"
+_FEWEST_KERNELS, _MOST_LIBRARIES = 8, 8  # LLVM takes each library on a thread of its own
 # Offsets in bytes, in the runtime's `iree_hal_executable_dispatch_state_v0_t`. A workgroup's state starts with its id.
 _COUNT, _WORDS, _BINDINGS = 12, 24, 32
 
@@ -77,7 +78,7 @@ class _Launch:
         self.places = [None if at in self.tied else constants.place(value) for at, value in read]
         self.numbers += [place[1] if place else 0 for place in self.places]  # Each tensor that it takes has an offset.
 
-    def rewrite(self, name: str, numbers: Sequence[_Number], constants: Constants, split: _Words) -> None:
+    def rewrite(self, entry: list[str], numbers: Sequence[_Number], constants: Constants, split: _Words) -> None:
         workgroups, arguments, *sizes = segments(self.op)
         given = zip(arguments[len(arguments) - len(self.places) :], self.places, strict=True)
         passed = (pair for pair in zip(numbers, self.numbers, strict=True) if pair[0].words)
@@ -89,7 +90,7 @@ class _Launch:
                 "flow.dispatch",
                 [value for group in groups for value in group],
                 [result.type for result in self.op.results],
-                entry_points=[ir.SymbolRefAttr.get([LIBRARY, _VARIANT, name])],
+                entry_points=[ir.SymbolRefAttr.get(entry)],
                 operandSegmentSizes=ir.DenseI32ArrayAttr.get(list(map(len, groups))),
                 tied_operands=[ir.IntegerAttr.get(mlir_type(INDEX), at) for at in tied],
             )
@@ -148,9 +149,9 @@ def _export(name: str, ordinal: int, words: int, bindings: int) -> None:
         iree_ops.create("hal.return", [counts.arguments[1], index(1).value, index(1).value])
 
 
-def _library(format: str) -> ir.OpView:
+def _library(name: str, format: str) -> ir.OpView:
     """Returns the module for its code. IREE's flags say the rest of its target."""
-    executable = iree_ops.create("hal.executable", regions=1, sym_name=LIBRARY, sym_visibility="private")
+    executable = iree_ops.create("hal.executable", regions=1, sym_name=name, sym_visibility="private")
     with ir.InsertionPoint(executable.regions[0].blocks.append()):
         target = ir.Attribute.parse(f'#hal.executable.target<"llvm-cpu", "{format}", {{}}>')
         variant = iree_ops.create("hal.executable.variant", regions=1, sym_name=_VARIANT, target=target)
@@ -161,16 +162,16 @@ def _library(format: str) -> ir.OpView:
     return code
 
 
-def take_out_library(program: Program) -> str | None:
-    """The library's text, if there is one. The program keeps only its entry points."""
+def take_out_libraries(program: Program) -> dict[str, str]:
+    """The text of each, by its name. The program keeps only their entry points."""
+    texts = {}
     for op in program.module.regions[0].blocks[0]:
         if op.operation.name == "hal.executable":
-            text: str = op.get_asm(print_generic_op_form=True, use_local_scope=True)
+            texts[op.attributes["sym_name"].value] = op.get_asm(print_generic_op_form=True, use_local_scope=True)
             *_, code, _ = op.regions[0].blocks[0].operations[0].regions[0].blocks[0]
             for function in list(code.regions[0].blocks[0]):
                 function.erase()
-            return text
-    return None
+    return texts
 
 
 @dataclass(frozen=True)
@@ -186,17 +187,18 @@ class LinkKernels(Pass):
         for op in (each for host in top if host.name != "stream.executable" for each in named(host, "flow.dispatch")):
             launches[op.attributes["entry_points"][0].value[-1]].append(_Launch(op, constants))
         constants.define()
-        if launches:
-            with ir.InsertionPoint(program.main):
-                code = _library(self.format)
-        for ordinal, (name, own) in enumerate(launches.items()):
+        count = min(max(len(launches) // _FEWEST_KERNELS, 1), _MOST_LIBRARIES, len(launches))
+        with ir.InsertionPoint(program.main):
+            libraries = [(f"kernels_{at}", _library(f"kernels_{at}", self.format)) for at in range(count)]
+        for number, (name, own) in enumerate(launches.items()):
+            (library, code), ordinal = libraries[number % count], number // count
             numbers = list(map(_Number.of, zip(*(launch.numbers for launch in own), strict=True)))
             with ir.InsertionPoint(code.regions[0].blocks[0]):
                 bindings = _define(name, iree_ops.function_of(executables[name]), numbers)
             with ir.InsertionPoint(code):
                 _export(name, ordinal, sum(number.words for number in numbers), bindings)
             for launch in own:
-                launch.rewrite(name, numbers, constants, words)
+                launch.rewrite([library, _VARIANT, name], numbers, constants, words)
         for executable in executables.values():
             executable.erase()
         constants.drop_unread()

@@ -101,9 +101,9 @@ def test_a_kernel_that_iree_drops_leaves_the_others_their_places(monkeypatch):
     """IREE removes an entry point whose only launch it finds to be dead."""
     real = library._Launch.rewrite
 
-    def skip_first(launch, name, *rest):
-        if name != "loops_2":
-            return real(launch, name, *rest)
+    def skip_first(launch, entry, *rest):
+        if entry[-1] != "loops_2":
+            return real(launch, entry, *rest)
         launch.op.result.replace_all_uses_with(list(launch.op.operands)[-1])
         return launch.op.erase()
 
