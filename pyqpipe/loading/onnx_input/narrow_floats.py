@@ -114,9 +114,12 @@ def _keep_compressed(node: ir.Node) -> bool:
 
     The importer stores it in its own bits again.
     """
-    codes, fixed = graphs.operand(node, 0), parameters.fixed_parameters(node)
+    codes = graphs.operand(node, 0)
     kind = next((each for each in NARROW_FLOATS if codes.dtype and codes.dtype.numpy() == each.dtype), None)
-    if kind is None or fixed is None or (tensor := codes.const_value) is None or node.outputs[0].dtype != FLOAT:
+    if kind is None or (tensor := codes.const_value) is None or node.outputs[0].dtype != FLOAT:
+        return False
+    parameters.block_of(node)  # It refuses parameters that do not fit.
+    if (fixed := parameters.fixed_parameters(node)) is None:
         return False
     scale = fixed[0].astype(np.float32) * np.float32(kind.step)
     is_exact = np.array_equal(scale / np.float32(kind.step), fixed[0].astype(np.float32))
