@@ -12,6 +12,7 @@ from qpipe_passes.lower.cpu.kernel import Kernel, share
 from qpipe_passes.lower.cpu.loader import Loader
 from qpipe_passes.lower.cpu.memory import CACHE_LINE, Buffer
 from qpipe_passes.lower.cpu.results import store_results
+from qpipe_passes.lower.cpu.vectors import joined
 from qpipe_passes.lower.epilogue import ADD_ROW_ZERO_POINTS, MUL_ROW_SCALES, row_parameters
 from qpipe_passes.lower.expr import Expr, Index, ceil_div, constant, minimum, product, round_up
 
@@ -44,13 +45,6 @@ def _woven(taps: list[Expr]) -> list[Expr]:
             order = np.stack([picks, picks + count], 1).reshape(-1).tolist()
             woven.append(first.view(f"i{size}").shuffle(order, second.view(f"i{size}")).view(dtype))
     return woven
-
-
-def _joined(vectors: list[Expr]) -> Expr:
-    if len(vectors) == 1:
-        return vectors[0]
-    first, second = _joined(vectors[: len(vectors) // 2]), _joined(vectors[len(vectors) // 2 :])
-    return first.shuffle(range(2 * (first.lanes or 0)), second)
 
 
 @dataclass(frozen=True)
@@ -97,7 +91,7 @@ class DepthwiseKernel(Kernel):
         else:
             for group in range(groups):
                 totals = add_group(group, totals)
-        return _joined(totals).shuffle(np.argsort(_order(self.isa, dot))[:count].tolist())
+        return joined(totals).shuffle(np.argsort(_order(self.isa, dot))[:count].tolist())
 
     def emit(self, inputs: list[Buffer], outputs: list[Buffer], scratch: Buffer) -> None:
         (source, weights, *rest), [result], channels = inputs, outputs, self.loader.channels
