@@ -8,9 +8,8 @@ import numpy as np
 
 from pyqpipe.session.compiled import ENTRY_POINT, VM, LoadedModule
 from pyqpipe.session.device_arrays import DeviceArray
-from pyqpipe.session.devices import Device
+from pyqpipe.session.devices import Call, Device
 from pyqpipe.session.inputs import Shape
-from pyqpipe.session.lifetimes import Held
 
 Array = TypeVar("Array")
 Fetch = Callable[[Device, rt.HalBufferView, str], Array]
@@ -20,9 +19,21 @@ class Context:
     def __init__(self, device: Device, loaded: LoadedModule) -> None:
         self.device, self._outputs, module = device, loaded.signature.outputs, loaded.module
         self._held = device.use(
-            lambda: Held(loaded, device.held.objects, rt.VmContext(VM, [rt.create_hal_module(VM, device.hal), module]))
+            lambda: device.hold(
+                loaded, device.held.objects, rt.VmContext(VM, [rt.create_hal_module(VM, device.hal), module])
+            )
         )
         self._last_shapes: list[Shape] = []
+        device.use(lambda: device.set_up(self._function))
+
+    def _function(self, name: str) -> Call | None:
+        def call(*numbers: int) -> rt.VmVariantList:
+            arguments = rt.VmVariantList(len(numbers))
+            for number in numbers:
+                arguments.push_int(number)
+            return self._results(self._held.objects[0].module.lookup_function(name), arguments, 1)
+
+        return call if self._held.objects[0].module.lookup_function(name) else None
 
     def _results(self, function: rt.VmFunction, arguments: rt.VmVariantList, count: int) -> rt.VmVariantList:
         """Calls IREE's context directly, which takes half the time of its FunctionInvoker."""
@@ -43,11 +54,13 @@ class Context:
         shapes = [array.shape for array in arrays]
         if shapes != self._last_shapes:
             # The allocator reuses only blocks of equal size, so those of other shapes would pile up.
-            self.device.allocator.trim()
+            self.device.trim()
             self._last_shapes = shapes
         arguments = rt.VmVariantList(len(arrays))
         for array in arrays:
-            arguments.push_ref((array.view if isinstance(array, DeviceArray) else self.device.upload(array)).ref)
+            arguments.push_ref(
+                (array.view if isinstance(array, DeviceArray) else self.device.upload_for_call(array)).ref
+            )
         function = self._held.objects[0].module.lookup_function(name)
         results, outputs = self._results(function, arguments, len(self._outputs)), {}
         for index, spec in enumerate(self._outputs):  # A comprehension's cell would outlive the cleared frame.

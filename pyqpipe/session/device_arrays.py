@@ -10,7 +10,6 @@ from numpy.typing import DTypeLike
 
 from pyqpipe.session.compiled import IREE_ERRORS, iree_reason
 from pyqpipe.session.devices import Device
-from pyqpipe.session.lifetimes import Held
 from qpipe_dialect.errors import Error
 
 # DLPack's numbers for kinds of element.
@@ -60,7 +59,7 @@ class DeviceArray:
 
     def __init__(self, device: Device, view: rt.HalBufferView, dtype: DTypeLike) -> None:
         self.device, self.dtype = device, np.dtype(dtype)  # IREE's integers have no sign
-        self._held = Held(device.held.objects, view)
+        self._held = device.hold(device.held.objects, view)
         self.shape: tuple[int, ...] = tuple(view.shape)
         self._extremes: np.ndarray | None = None
         self.is_shared = False  # with another library, which may write to it

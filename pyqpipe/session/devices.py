@@ -9,15 +9,17 @@ import iree.runtime as rt
 import numpy as np
 from numpy.typing import DTypeLike
 
-from pyqpipe.session.lifetimes import Held, Result, Turns, this_process
+from pyqpipe.session.lifetimes import Held, Result, Turns, this_process, without_leftovers
 from qpipe_dialect.errors import Error
 
 _MEMORY, _USAGE = int(rt.MemoryType.DEVICE_LOCAL), int(rt.BufferUsage.DEFAULT)
-_STAGING_MEMORY = int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE)
-_STAGING_USAGE = int(rt.BufferUsage.TRANSFER_TARGET | rt.BufferUsage.MAPPING_SCOPED)
+STAGING_MEMORY = int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE)
+STAGING_USAGE = int(rt.BufferUsage.TRANSFER | rt.BufferUsage.MAPPING_SCOPED)
 _ALWAYS = nullcontext()
 
-_element_type = functools.cache(rt.array_interop.map_dtype_to_element_type)
+element_type = functools.cache(rt.array_interop.map_dtype_to_element_type)
+
+Call = Callable[..., rt.VmVariantList]  # of one of a file's functions, with integers
 
 
 class Device:
@@ -28,10 +30,12 @@ class Device:
     number = 0  # among the devices of its kind
     borrows = False  # whether other libraries' tensors on it are used where they are
     cannot_share = ""  # why other libraries cannot use its memory
+    failure = ""  # why it can no longer be used
 
-    def __init__(self, hal: rt.HalDevice, keep: object = None) -> None:
-        """`keep` is freed after the device, whose threads may read it until then."""
-        self.held, self._turns = Held(keep, hal, hal.allocator), Turns(this_process())
+    def __init__(self, hal: rt.HalDevice, keep: object = None, prepare: Callable[[], object] | None = None) -> None:
+        """`keep` is freed after the device, whose threads may read it until then. `prepare` is as for `Held`."""
+        self.hold = functools.partial(Held, prepare=prepare)  # for all that must be freed before the device
+        self.held, self._turns = self.hold(keep, hal, hal.allocator), Turns(this_process())
 
     @property
     def hal(self) -> rt.HalDevice:
@@ -50,7 +54,7 @@ class Device:
 
         def current_work() -> Result:
             with self.current():
-                return work()
+                return without_leftovers(work)  # so that they are freed while the device is current
 
         return self._turns.take(current_work)
 
@@ -65,20 +69,33 @@ class Device:
     def wait_for_others(self) -> None:
         """Waits for the work that other libraries have started on the device."""
 
+    def set_up(self, function: Callable[[str], Call | None]) -> None:
+        """For a file that has just been loaded. `function` finds one of its own by name."""
+
+    def trim(self) -> None:
+        """Frees the memory that is kept for the next call."""
+        self.allocator.trim()
+
+    def upload_for_call(self, array: np.ndarray) -> rt.HalBufferView:
+        return self.upload(array)
+
     def upload(self, array: np.ndarray) -> rt.HalBufferView:
-        return self.allocator.allocate_buffer_copy(_MEMORY, _USAGE, self.hal, array, _element_type(array.dtype))
+        return self.allocator.allocate_buffer_copy(_MEMORY, _USAGE, self.hal, array, element_type(array.dtype))
 
     def allocate(self, shape: Sequence[int], dtype: np.dtype) -> rt.HalBufferView:
         buffer = self.allocator.allocate_buffer(_MEMORY, _USAGE, math.prod(shape) * dtype.itemsize)
-        return rt.HalBufferView(buffer, list(shape), _element_type(dtype))
+        return rt.HalBufferView(buffer, list(shape), element_type(dtype))
 
-    def _copied(self, view: rt.HalBufferView, memory: int, usage: int) -> rt.HalBuffer:
-        target = self.allocator.allocate_buffer(memory, usage, view.get_buffer().byte_length())
+    def _copy_to(self, source: rt.HalBuffer, target: rt.HalBuffer) -> rt.HalBuffer:
         timeline = self.hal.create_semaphore(0)
         ready, done = rt.HalFence.create_at(timeline, 0), rt.HalFence.create_at(timeline, 1)
-        self.hal.queue_copy(view.get_buffer(), target, wait_semaphores=ready, signal_semaphores=done)
+        self.hal.queue_copy(source, target, wait_semaphores=ready, signal_semaphores=done)
         done.wait()
         return target
+
+    def _copied(self, view: rt.HalBufferView, memory: int, usage: int) -> rt.HalBuffer:
+        source = view.get_buffer()
+        return self._copy_to(source, self.allocator.allocate_buffer(memory, usage, source.byte_length()))
 
     def copy(self, view: rt.HalBufferView) -> rt.HalBufferView:
         return rt.HalBufferView(self._copied(view, _MEMORY, _USAGE), view.shape, view.element_type)
@@ -94,4 +111,4 @@ class Device:
 
     def _mappable(self, view: rt.HalBufferView) -> rt.HalBuffer | rt.HalBufferView:
         """IREE's own `to_host` imports a pointer, which some Vulkan drivers refuse."""
-        return self._copied(view, _STAGING_MEMORY, _STAGING_USAGE)
+        return self._copied(view, STAGING_MEMORY, STAGING_USAGE)

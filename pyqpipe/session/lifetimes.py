@@ -30,12 +30,16 @@ class Held:
     else may refer to the objects for longer than a call.
     """
 
-    def __init__(self, *objects: Any) -> None:
-        self.objects, self._process = objects, os.getpid()
+    def __init__(self, *objects: Any, prepare: Callable[[], object] | None = None) -> None:
+        """`prepare` readies the thread that is about to free them, which may be any."""
+        self.objects, self._prepare, self._process = objects, prepare, os.getpid()
+
+    def keep_for_ever(self) -> None:
+        self._process = 0
 
     @property
     def is_inherited(self) -> bool:
-        return self._process != os.getpid()
+        return self._process not in (0, os.getpid())
 
     def __del__(
         self,
@@ -47,6 +51,8 @@ class Held:
         if getattr(self, "_process", None) not in (None, getpid()):
             leak(self.objects)
             hush()
+        elif prepare := getattr(self, "_prepare", None):
+            prepare()
 
 
 class _Process:

@@ -27,7 +27,6 @@ class Driver(ABC):
 
 class GpuDriver(Driver):
     remedy: str  # if there is no device
-    device_type: type[Device]
 
     def __init__(self) -> None:
         self._driver: Held | None = None
@@ -35,6 +34,9 @@ class GpuDriver(Driver):
 
     def _load(self) -> rt.HalDriver:
         return rt._binding.create_hal_driver(self.api)
+
+    @abstractmethod
+    def _create(self, driver: rt.HalDriver, gpu: dict[str, Any]) -> Device: ...
 
     def _loaded(self) -> rt.HalDriver:
         self._driver = self._driver or Held(self._load())
@@ -71,7 +73,8 @@ class GpuDriver(Driver):
 
         def shared() -> Device:
             driver = self._loaded()
-            device = self._device() or self.device_type(driver.create_device(gpu))
+            if (device := self._device()) is None or device.failure:
+                device = self._create(driver, gpu or {})
             self._device = weakref.ref(device)
             return device
 
