@@ -30,4 +30,4 @@ def spills(compiled, folder):
         log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
         pattern = r"properties for ([a-z_]+_\d+)\s+(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill"
         found |= {name: sum(map(int, sizes)) for name, *sizes in re.findall(pattern, log)}
-    return found
+    return {name: size for name, size in found.items() if not name.startswith("own_address")}  # every file has it

@@ -15,8 +15,8 @@ from qpipe_passes.base import Pass
 from qpipe_passes.fuse import stage as fuse
 from qpipe_passes.layout.cancel_transposes import CancelTransposes
 from qpipe_passes.layout.narrow_rows import NarrowRows
-from qpipe_passes.lower.cuda.float16 import FuseFloat16
 from qpipe_passes.lower.generation import AddGeneration
+from qpipe_passes.lower.gpu.float16 import FuseFloat16
 from qpipe_passes.lower.lower import Lower
 from qpipe_passes.lower.native.fusion import FuseLoops
 from qpipe_passes.lower.native.host import TidyHost

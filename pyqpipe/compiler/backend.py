@@ -7,6 +7,7 @@ from typing import ClassVar, Protocol
 
 import numpy as np
 
+from pyqpipe.compiler.mending.phases import Phases
 from pyqpipe.session import Session
 from pyqpipe.session.compiled import Compiled
 from pyqpipe.session.drivers import Driver
@@ -84,6 +85,10 @@ class Backend(ABC):
 
     def last_passes(self) -> list[Pass]:
         """What runs on the lowered program, just before IREE gets it."""
+        return []
+
+    def mend(self, target: Target, phases: Phases) -> list[str]:
+        """Changes what IREE makes in its earlier phases, and returns notices."""
         return []
 
     def give_notices(self, program: Program, target: Target) -> None:

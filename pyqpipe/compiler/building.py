@@ -9,6 +9,7 @@ import numpy as np
 
 from pyqpipe.compiler.branch_moves import mend_branches
 from pyqpipe.compiler.iree_compile import iree_compile
+from pyqpipe.compiler.mending.phases import Phases
 from pyqpipe.compiler.recovery import compile_or_recover
 from pyqpipe.compiler.targets import Target, backend_of, find_target
 from pyqpipe.loading import Source, load
@@ -102,6 +103,8 @@ def build(fused: Program, target: Target, *, plain: bool = False, steps: Sequenc
         *[_FINISH_STEPS] * bool(steps),
     )
 
+    last_notices: list[str] = []
+
     def run_iree(program: Program) -> None:
         if last := backend_of(target).last_passes():
             program = pipeline.run(program, last)
@@ -115,9 +118,12 @@ def build(fused: Program, target: Target, *, plain: bool = False, steps: Sequenc
             source.write_text(program.module.get_asm(enable_debug_info=True, print_generic_op_form=True), "utf-8")
             # IREE takes a third of a second to set up its lowering of ONNX.
             dialect = "onnx" if any(isinstance(op, OnnxOp) for op in program.all_ops()) else "torch"
-        iree_compile(source, attempt := output.with_stem("attempt"), (f"--iree-input-type={dialect}", *flags, *own))
+        phases = Phases(source, (f"--iree-input-type={dialect}", *flags, *own))
+        mended = backend_of(target).mend(target, phases)
+        iree_compile(phases.source, attempt := output.with_stem("attempt"), phases.flags)
         mend_branches(attempt)
         attempt.replace(output)
+        last_notices[:] = mended
 
     try:
         with ir_context():
@@ -127,7 +133,7 @@ def build(fused: Program, target: Target, *, plain: bool = False, steps: Sequenc
         program.store = WeightStore()  # frees the packed weights before IREE reads them
         if native:  # No op is left for IREE to fail on.
             run_iree(program)
-        notices = program.notices + ([] if native else compile_or_recover(program, run_iree))
+        notices = program.notices + ([] if native else compile_or_recover(program, run_iree)) + last_notices
         weights.unlink()
         _attach(output, attached)
     except BaseException as error:

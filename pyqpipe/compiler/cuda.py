@@ -5,12 +5,18 @@ import re
 from pyqpipe.compiler import ptx
 from pyqpipe.compiler.backend import Target
 from pyqpipe.compiler.gpu import Gpu
+from pyqpipe.compiler.mending.launches import Limits, mend_launches
+from pyqpipe.compiler.mending.phases import Phases
 from pyqpipe.session.compiled import Compiled
 from pyqpipe.session.drivers import CUDA
+from pyqpipe.session.drivers.cuda import POOL_ADDRESS
 from qpipe_dialect.errors import Error
+from qpipe_passes.base import Pass
+from qpipe_passes.lower.cuda.pool import AddPoolAddress
 from qpipe_passes.lower.lower import PORTABLE
 
 _IREE_CUDA = (75, 80, 86, 87, 89, 120, 121)  # the architectures that IREE describes
+_LIMITS = Limits((2**31 - 1, 65535, 65535))
 
 
 def _cuda(architecture: int, portable: bool = False) -> Target:
@@ -44,6 +50,13 @@ class Cuda(Gpu):
             return _cuda(_capability(self.at_hand()), portable=True)
         found = re.fullmatch(r"sm_?([0-9]{2,3})(-portable)?", variant)
         return _cuda(int(found[1]), bool(found[2])) if found else None
+
+    def last_passes(self) -> list[Pass]:
+        return [AddPoolAddress(POOL_ADDRESS)]
+
+    def mend(self, target: Target, phases: Phases) -> list[str]:
+        with phases.after("hal") as module:
+            return mend_launches(module, _LIMITS, {})
 
     def misfit(self, target: Target, device: str) -> str | None:
         return f"it is for a later GPU than {device}" if _capability(target) > _capability(self.at_hand()) else None

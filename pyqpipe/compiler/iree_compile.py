@@ -36,14 +36,19 @@ def _unescaped(name: str) -> str:
     return raw.decode(errors="replace")
 
 
+def node_in(text: str) -> str | None:
+    """The node that the first location in the text names."""
+    place = re.search(r'loc\((?:callsite\(|fused\[)*"((?:[^"\\]|\\.)*)"', text)
+    return _unescaped(place[1]) if place else None
+
+
 def _explain(log: str, status: int) -> Error:
     if "No space left" in log:
         return Error("iree-compile ran out of disk space. Free some, or point TMPDIR at a larger disk.")
     if status == _KILLED:
         return Error("iree-compile was killed, most likely for lack of memory. Free some and try again.")
     errors = list(re.finditer(r"^.*?error: (?:loc\(.*?\): )?(.*)$", log, re.M))
-    places = (re.search(r'loc\((?:callsite\(|fused\[)*"((?:[^"\\]|\\.)*)"', error[0]) for error in errors)
-    nodes = list(dict.fromkeys(_unescaped(place[1]) for place in places if place))
+    nodes = list(dict.fromkeys(node for error in errors if (node := node_in(error[0]))))
     if errors and status > 0:
         cause, node = errors[0][1][:200].rstrip(". "), f" (node {nodes[0]!r})" if nodes else ""
         return CompilerFault(f"iree-compile failed{node}: {cause}. {_WORKAROUND}", cause, nodes)

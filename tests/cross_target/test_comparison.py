@@ -33,17 +33,17 @@ finally:
 
 def plant(monkeypatch, factor, where):
     """Lowers the node `second` with a wrong input scale."""
-    lowered = compiler._lowered
+    lowered = compiler.lowered
 
-    def wrong(fused, target, *rest):
+    def wrong(fused, target, **rest):
         if where(fused, target):
             fused = fused.copy()
             (op,) = (op for op in fused.ops() if kind(op) == "qpipe.matmul" and node_name(op) == "second")
             right = read(op, "quantization")
             write(op, "quantization", replace(right, scale=right.scale * factor))
-        return lowered(fused, target, *rest)
+        return lowered(fused, target, **rest)
 
-    monkeypatch.setattr(compiler, "_lowered", wrong)
+    monkeypatch.setattr(compiler, "lowered", wrong)
 
 
 def check(bundle, *arguments):

@@ -31,7 +31,7 @@ SPIR_V = (0x07230203).to_bytes(4, "little")
 def lowered(model, target):
     """The kinds of the ops that IREE gets, and their text."""
     with ir_context():
-        program = compiler._lowered(pipeline.run(pyqpipe.load(model).program, "fuse"), find_target(target), False, ())
+        program = compiler.lowered(pipeline.run(pyqpipe.load(model).program, "fuse"), find_target(target))
         program = pipeline.run(program, "lower-onnx")
         return {kind(op) for op in program.all_ops()}, program.module.get_asm(print_generic_op_form=True)
 
@@ -131,7 +131,7 @@ def test_fixed_scales_need_no_division_and_no_rounding_instruction():
 
 @pytest.mark.parametrize("preset", ["w4", "lut4"])
 def test_bit_fields_come_from_words_behind_a_barrier(preset):
-    _, text = lowered(pyqpipe.compress(residual(), preset), "vulkan:generic")
+    _, text = lowered(pyqpipe.compress(residual(), preset), "vulkan:generic-portable")
     assert "util.optimization_barrier" in text and "xi32>" in text and not re.search(r"x[su]?i4>", text)
 
 

@@ -1,7 +1,7 @@
 """The elementwise steps that follow an accumulator: one formula, in one order, for every target."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import numpy as np
 
@@ -14,6 +14,8 @@ ADD_ROW_SUMS = Step("add_row_sums")  # adds an extra operand times the sum of th
 ADD_ROW_ZERO_POINTS = Step("add_row_zero_points")  # adds an extra operand times the row's run-time zero point
 TO_FLOAT = Step("to_float")
 MUL_ROW_SCALES = Step("mul_row_scales")
+
+Item = TypeVar("Item")
 
 
 class Memory(Protocol):
@@ -29,6 +31,11 @@ def row_parameters(run_time: Sequence[Memory], result: Memory, row: Expr) -> dic
     """One row's run-time zero point and scale, if there are any, from a kernel's buffers."""
     steps = zip((ADD_ROW_ZERO_POINTS, MUL_ROW_SCALES), run_time, strict=False)
     return {step: each[row // product(result.shape[len(each.shape) : -1])] for step, each in steps}
+
+
+def split_operands(steps: Sequence[Step], operands: Sequence[Item]) -> tuple[Sequence[Item], Sequence[Item]]:
+    """A kernel's run-time zero points and scales, if it has any, and its extras."""
+    return (operands[:2], operands[2:]) if MUL_ROW_SCALES in steps else ((), operands)
 
 
 def _product(x: Expr, factor: Operand) -> Expr:

@@ -10,7 +10,7 @@ from torch_mlir.dialects import builtin, func
 
 from qpipe_dialect.attributes import to_attribute
 from qpipe_passes.lower.control import branch
-from qpipe_passes.lower.expr import INDEX, Expr, constant, index, mlir_type
+from qpipe_passes.lower.expr import INDEX, Expr, Index, constant, index, mlir_type
 
 PARAMETER_SCOPE = "model"
 
@@ -106,9 +106,15 @@ def export_tensor(value: ir.Value, sizes: Sequence[Expr]) -> ir.Value:
 
 
 def define_executable(
-    name: str, bindings: int, numbers: int, body: Callable[[list[ir.Value], list[Expr]], None], *, final: bool = True
+    name: str,
+    bindings: int,
+    numbers: int,
+    body: Callable[[list[ir.Value], list[Expr]], None],
+    *,
+    final: bool = True,
+    grid: Callable[[Expr], Sequence[Index]] = lambda count: (count, 1, 1),
 ) -> None:
-    """A kernel that takes `numbers` indices, then its bindings. The dispatch says how many workgroups run it.
+    """A kernel that takes `numbers` indices, then its bindings. The dispatch says how many workgroups its `grid` has.
 
     A `final` one skips IREE's code generation. Any other may be for any target, and has one thread in a workgroup.
     """
@@ -117,7 +123,7 @@ def define_executable(
         export = create("stream.executable.export", regions=1, sym_name=name, function_ref=_symbol(name))
         counts = export.regions[0].blocks.append(mlir_type(INDEX))
         with ir.InsertionPoint(counts):
-            create("stream.return", [counts.arguments[0], index(1).value, index(1).value])
+            create("stream.return", [index(count).value for count in grid(Expr(counts.arguments[0], INDEX))])
         with ir.InsertionPoint(builtin.ModuleOp().body):
             kinds = [mlir_type(INDEX)] * numbers + [ir.Type.parse("!stream.binding")] * bindings
             function = func.FuncOp(name, (kinds, []))
@@ -148,9 +154,9 @@ def elements_of(binding: ir.Value, size: Expr, element: ir.Type) -> ir.Value:
     return create("stream.binding.subspan", [binding, hidden_zero.value, size.value], [kind]).result
 
 
-def workgroup(what: str) -> Expr:
+def workgroup(what: str, axis: int = 0) -> Expr:
     """The workgroup's "id", or their "count"."""
-    dimension = ir.IntegerAttr.get(mlir_type(INDEX), 0)
+    dimension = ir.IntegerAttr.get(mlir_type(INDEX), axis)
     return Expr(create(f"stream.dispatch.workgroup.{what}", [], [mlir_type(INDEX)], dimension=dimension).result, INDEX)
 
 

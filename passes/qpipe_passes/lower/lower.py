@@ -19,6 +19,7 @@ from qpipe_passes.lower.kernel_set import KernelSet
 from qpipe_passes.lower.portable import causal_attention, constants, contraction, expand, quantization, windows
 from qpipe_passes.lower.state import Lowering
 from qpipe_passes.lower.tensor import Tensor
+from qpipe_passes.lower.vulkan.select import VULKAN_KERNELS
 from qpipe_passes.program import PARAMETERS, Program
 
 PORTABLE = "portable"
@@ -26,6 +27,7 @@ KERNEL_SETS: dict[str, KernelSet] = {
     PORTABLE: KernelSet(),
     **{name: CpuKernels(isa) for name, isa in ISAS.items()},
     **{name: CudaKernels(architecture) for name, architecture in ARCHITECTURES.items()},
+    **VULKAN_KERNELS,
 }
 
 _LINALG: dict[type, Callable[..., Tensor | list[Tensor]]] = {
@@ -56,7 +58,7 @@ def _parts(option: str) -> list[str]:
 class Lower(Pass):
     name = "lower"
 
-    isa: str = PORTABLE  # or the instruction set or CUDA architecture to generate kernels for
+    isa: str = PORTABLE  # or the instruction set or kind of GPU to generate kernels for
     plain: bool = False  # spell the instruction set's own instructions in plain arithmetic
     guard: str = ""  # processor features to check at load, joined by "+"
     faster: str = ""  # further instruction sets to pick from at load, slowest first, joined by "+"
@@ -112,5 +114,6 @@ class Lower(Pass):
         for function in program.functions:
             if function != program.main:
                 generation.take_buffers(function)
-        variants.mark_kernels(lowering, faster)
+        if faster:
+            variants.mark_kernels(lowering, faster)
         write(program.module, PARAMETERS, list(lowering.parameters.values()))

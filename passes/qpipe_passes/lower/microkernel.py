@@ -16,6 +16,7 @@ from qpipe_passes.graph import ORIGINAL, is_constant, users
 from qpipe_passes.lower.expr import Expr, Index, index, minimum, product
 from qpipe_passes.lower.matrices import Epilogue, Weights
 from qpipe_passes.lower.portable.constants import gather_rows
+from qpipe_passes.lower.size_checks import check_rows
 from qpipe_passes.lower.state import Lowering
 from qpipe_passes.lower.tensor import Tensor
 from qpipe_passes.op_table import weight_axes
@@ -102,7 +103,15 @@ def lower_tied_gather(
     if matmul is None or isinstance(packed := packing(matmul), str):
         return []
     tensors, axis = [lowering.packed(array) for array in packed.arrays], matmul.output_axis
-    return [gather_rows(op, lambda at: packed.layout.element(tensors, at[axis], at[1 - axis]))]
+    scales = None if packed.scales is None else lowering.parameter(packed.scales)
+    if isinstance(op, onnx_ops.Gather):  # its own lowering would have done so
+        check_rows(op)
+
+    def element(at: Sequence[Index]) -> Expr:
+        value = packed.layout.element(tensors, at[axis], at[1 - axis])
+        return value if scales is None else value * scales[at[axis],]
+
+    return [gather_rows(op, element)]
 
 
 def field_of(containers: Tensor, number: Index, bits: int, lane: Index = 0, lanes: int = 1) -> Expr:

@@ -21,9 +21,15 @@ def _check_mask(op: ops.Attention, mask: ir.Value) -> None:
                 iree_ops.check(fits, f"the mask of {node_name(op)} differs in size from its scores")
 
 
+def check_rows(op: ir.OpView) -> None:
+    """Of our Gather, or of ONNX's own on a float table."""
+    if CHECKED not in op.attributes:
+        rows, message = static_shape(op.operands[0])[0], f"node {node_name(op)!r} (Gather) {OUT_OF_RANGE}"
+        check_on_device(Tensor.of(op.operands[1]), lambda row, _: in_range(row, rows), message, op.operation.block)
+
+
 def check_operands(op: ir.OpView) -> None:
     if isinstance(op, ops.Attention) and op.mask is not None:
         _check_mask(op, op.mask)
-    if isinstance(op, ops.Gather) and CHECKED not in op.attributes:
-        rows, message = static_shape(op.table)[0], f"node {node_name(op)!r} (Gather) {OUT_OF_RANGE}"
-        check_on_device(Tensor.of(op.indices), lambda row, _: in_range(row, rows), message, op.operation.block)
+    if isinstance(op, ops.Gather):
+        check_rows(op)

@@ -15,9 +15,9 @@ from qpipe_dialect.tensors import tensor_type
 from qpipe_passes.graph import kind, node_name, onnx_op
 from qpipe_passes.lower.cuda import select
 from qpipe_passes.lower.cuda.architectures import ARCHITECTURES
-from qpipe_passes.lower.cuda.block import THREADS
-from qpipe_passes.lower.cuda.kernel import Kernel, Layout
 from qpipe_passes.lower.expr import constant
+from qpipe_passes.lower.gpu.block import THREADS
+from qpipe_passes.lower.gpu.kernel import Kernel, Layout
 from qpipe_passes.lower.tensor import Tensor
 
 WORDS = 6  # of each thread
@@ -47,8 +47,10 @@ def session_for(codes):
     def lower(kernels, lowering, op):
         if kind(op) != "Abs":
             return []
-        kernel = Probe(kernels.architecture, codes[node_name(op)])
-        return kernel.launch(lowering, [Tensor.of(op.operands[0])], [Layout.of_result(op.result, (THREADS, 4))])
+        kernel = Probe(codes[node_name(op)])
+        return kernels.launcher.launch(
+            lowering, kernel, [Tensor.of(op.operands[0])], [Layout.of_result(op.result, (THREADS, 4))]
+        )
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(select.CudaKernels, "lower", lower)

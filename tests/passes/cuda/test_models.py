@@ -18,7 +18,7 @@ def fused(model):
 
 def lowered(model, target):
     with ir_context():
-        program = compiler._lowered(fused(model), find_target(target), False, ())
+        program = compiler.lowered(fused(model), find_target(target))
         return str(program.module), program.notices
 
 

@@ -9,14 +9,14 @@ from qpipe_dialect.records import Accumulation
 from qpipe_passes.lower import microkernel
 from qpipe_passes.lower.cpu import products
 from qpipe_passes.lower.cpu.isa import ISAS
-from qpipe_passes.lower.cuda import packing
-from qpipe_passes.lower.cuda.architectures import ARCHITECTURES
+from qpipe_passes.lower.gpu import packing
+from qpipe_passes.lower.lower import KERNEL_SETS
 from qpipe_passes.lower.matrices import weights_of
 from qpipe_passes.lower.state import Lowering
 
 SHAPE = (16, 64)
 MACHINES = [(products.MICROKERNELS, ISAS[name]) for name in ("avx2", "avx512-vnni")]
-MACHINES += [(packing.MICROKERNELS, ARCHITECTURES["sm_80"])]
+MACHINES += [(packing.MICROKERNELS, KERNEL_SETS["sm_80"].lanes)]
 
 
 def codes(cases, dtype, bits, block, shape=SHAPE):

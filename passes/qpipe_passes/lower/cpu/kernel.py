@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 from torch_mlir import ir
 
-from qpipe_passes.lower import iree_ops
-from qpipe_passes.lower.cpu import codings
+from qpipe_passes.lower import codings, iree_ops
 from qpipe_passes.lower.cpu.isa import Isa
 from qpipe_passes.lower.cpu.memory import CACHE_LINE, Buffer
 from qpipe_passes.lower.expr import Expr, Index, index, maximum, minimum, product, round_up, select

@@ -8,9 +8,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-WARP = 32
-BAND = 8  # rows or columns
-QUAD = 4  # the lanes that share a row
+from qpipe_passes.lower.gpu.weights import QUAD
+
 SHARED_MEMORY = 48 << 10  # what a block gets on every GPU
 
 

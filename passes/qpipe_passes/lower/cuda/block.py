@@ -1,52 +1,28 @@
-"""What a thread can do: reach memory, and work with the rest of its warp and its block."""
+"""What a thread can do on CUDA: reach memory, and work with the rest of its warp and its block."""
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import DTypeLike
 from torch_mlir import ir
 from torch_mlir.dialects import llvm, memref, nvvm, vector
 
-from qpipe_passes.lower import control, iree_ops
-from qpipe_passes.lower.cuda.architectures import BAND, WARP, Mma
-from qpipe_passes.lower.expr import INDEX, Expr, Index, constant, from_lanes, index, mlir_type
-
-THREADS = 128  # in every block
-WIDEST = 16  # bytes in one access
-
-Registers = list[Expr]
+from qpipe_passes.lower import iree_ops
+from qpipe_passes.lower.cuda.architectures import Mma
+from qpipe_passes.lower.expr import INDEX, Expr, Index, from_lanes, index, mlir_type
+from qpipe_passes.lower.gpu import block
+from qpipe_passes.lower.gpu.block import WARP, WIDEST, Registers, int32
+from qpipe_passes.lower.gpu.weights import BAND
 
 _PTX_TYPES = {"int8": "s8", "uint8": "u8", "float16": "f16", "float32": "tf32"}
 
 
-def int32(value: Index) -> Expr:
-    """Kernels count in 32 bits, since a GPU takes several instructions for each step in 64."""
-    return value.astype(np.int32) if isinstance(value, Expr) else constant(value, np.int32)
-
-
-def _wide(offset: Index) -> Index:
-    return offset.astype(np.uint32).astype(INDEX) if isinstance(offset, Expr) else offset
-
-
-@dataclass(frozen=True, eq=False)
-class Buffer:
-    """Memory, addressed by flat offsets in elements. Each access lies at a multiple of its own size."""
-
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Buffer(block.Buffer):
     block: "Block"
     memory: ir.Value  # a memref of bytes
-    dtype: np.dtype
     size: Index  # of the whole, in bytes
-    shape: tuple[Index, ...] = ()
-    alignment: int = WIDEST  # of the whole
-    start: Index = 0  # in bytes
-
-    def __add__(self, offset: Index) -> "Buffer":
-        return replace(self, start=_wide(offset) * self.dtype.itemsize + self.start)
-
-    def view(self, dtype: DTypeLike) -> "Buffer":
-        return replace(self, dtype=np.dtype(dtype))
 
     def read(self, size: int) -> Expr:
         """The first `size` bytes."""
@@ -67,27 +43,13 @@ class Buffer:
     def store(self, offset: Index, values: Sequence[Expr]) -> None:
         (self + offset).write(from_lanes(values))
 
-    def __getitem__(self, offset: Index) -> Expr:
-        return self.load(offset, 1)[0]
 
-    def __setitem__(self, offset: Index, value: Expr) -> None:
-        self.store(offset, [value])
-
-
-class Block:
-    """A block of threads. All must reach each barrier, and a whole warp what its lanes do together."""
+class Block(block.Block):
+    """A whole warp must reach what its lanes do together."""
 
     def __init__(self) -> None:
         self.number = int32(iree_ops.workgroup("id"))
         self.thread = Expr(nvvm.read_ptx_sreg_tid_x(), np.dtype(np.int32))
-
-    @property
-    def lane(self) -> Expr:
-        return self.thread % WARP
-
-    @property
-    def warp(self) -> Expr:
-        return self.thread // WARP
 
     def address(self, buffer: Buffer, size: int, alignment: int) -> list[ir.Value]:
         return [index(buffer.start).value]
@@ -95,15 +57,17 @@ class Block:
     def shared(self, size: int) -> Buffer:
         space = ir.Attribute.parse("#gpu.address_space<workgroup>")
         kind = ir.MemRefType.get([size], mlir_type(np.int8), memory_space=space)
-        return Buffer(self, memref.alloc(kind, [], [], alignment=WIDEST), np.dtype(np.int8), size)
+        return Buffer(
+            block=self, memory=memref.alloc(kind, [], [], alignment=WIDEST), dtype=np.dtype(np.int8), size=size
+        )
 
     def barrier(self) -> None:
         nvvm.barrier()
 
-    def fold(self, count: Index, initial: Registers, body: Callable[[Expr, Registers], Registers]) -> Registers:
-        """A loop that all threads run alike, so that they can work together inside it."""
-        turns = count.astype(INDEX) if isinstance(count, Expr) else count
-        return control.fold(0, turns, 1, initial, lambda turn, values: body(int32(turn), values))
+    def over_warp(self, value: Expr, combine: Callable[[Expr, Expr], Expr]) -> Expr:
+        for distance in (16, 8, 4, 2, 1):
+            value = combine(value, self.exchange([value], distance)[0])
+        return value
 
     def copy(self, source: Buffer, target: Buffer, size: int) -> None:
         """Starts a copy of 4, 8 or 16 bytes to shared memory."""

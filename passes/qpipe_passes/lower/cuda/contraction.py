@@ -7,30 +7,26 @@ ends with adjacent columns, and the epilogue is a short loop with wide accesses.
 
 import functools
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from qpipe_dialect.records import Step
 from qpipe_passes.lower import epilogue
 from qpipe_passes.lower.control import branch, for_
 from qpipe_passes.lower.cuda import products
-from qpipe_passes.lower.cuda.architectures import BAND, QUAD, SHARED_MEMORY, Mma
-from qpipe_passes.lower.cuda.block import THREADS, WIDEST, Block, Buffer, Registers, int32
-from qpipe_passes.lower.cuda.kernel import Kernel
-from qpipe_passes.lower.cuda.loader import Loader, Patch, Place, start_copies
+from qpipe_passes.lower.cuda.architectures import SHARED_MEMORY, Architecture, Mma
+from qpipe_passes.lower.cuda.block import Block, Buffer
+from qpipe_passes.lower.cuda.copies import copy_rows, start_copies
 from qpipe_passes.lower.cuda.products import Accumulators
-from qpipe_passes.lower.cuda.tiling import STEP, TILE_ROWS, Tiling
-from qpipe_passes.lower.cuda.weights import Dense
-from qpipe_passes.lower.expr import Expr, Index, ceil_div, constant, fma, minimum, product, unravel
+from qpipe_passes.lower.cuda.tiling import TILE_ROWS, Tiling
+from qpipe_passes.lower.expr import Expr, Index, ceil_div, constant, fma, minimum, unravel
+from qpipe_passes.lower.gpu.block import THREADS, WIDEST, Registers, chunks, int32
+from qpipe_passes.lower.gpu.contraction import ContractionKernel, Thread
+from qpipe_passes.lower.gpu.loader import Place
+from qpipe_passes.lower.gpu.weights import BAND, QUAD, STEP
 
 _MOST_STAGES = 4
 _ROWS_AT_ONCE = 4  # in the epilogue, so that the waits for their residuals overlap
-
-
-def load_widened(buffer: Buffer, offset: Index, count: int) -> Registers:
-    return [each.astype(np.float32) if each.dtype == np.float16 else each for each in buffer.load(offset, count)]
 
 
 def _swizzled(row: Expr, part: Expr) -> Expr:
@@ -38,27 +34,14 @@ def _swizzled(row: Expr, part: Expr) -> Expr:
     return (part ^ row // 2 % QUAD) * WIDEST
 
 
-def _chunks(values: Registers, size: int) -> list[Registers]:
-    return [values[at : at + size] for at in range(0, len(values), size)]
-
-
 @dataclass(frozen=True)
-class ContractionKernel(Kernel):
-    """Its inputs are the source, the packed weights, the run-time zero points and scales if any, and the extras."""
-
-    name = "contraction"
-
+class MmaContraction(ContractionKernel[Tiling]):
+    isa: Architecture
     mma: Mma
-    loader: Loader
-    weights: Dense
-    weight_buffers: int
-    tiling: Tiling
-    zero_point: int
-    steps: tuple[Step, ...]
 
     @property
     def turns(self) -> int:
-        return int(ceil_div(self.weights.steps, self.tiling.warps_deep))
+        return int(ceil_div(self.plan.weights.steps, self.tiling.warps_deep))
 
     @property
     def row_bytes(self) -> int:
@@ -67,7 +50,7 @@ class ContractionKernel(Kernel):
 
     @property
     def stage_bytes(self) -> int:
-        return self.row_bytes + self.tiling.warps_deep * self.tiling.columns // BAND * self.weights.record
+        return self.row_bytes + self.tiling.warps_deep * self.tiling.columns // BAND * self.plan.weights.record
 
     @property
     def stages(self) -> int:
@@ -78,86 +61,58 @@ class ContractionKernel(Kernel):
         """Of shared accumulators. The spare band spreads rows over the banks, and holds each row's sum."""
         return self.tiling.columns + BAND
 
-    def grid(self, rows: Index) -> tuple[Index, int, int]:
-        return ceil_div(rows, self.tiling.rows), self.loader.groups, ceil_div(self.weights.columns, self.tiling.columns)
-
-    def blocks(self, shapes: Sequence[tuple[Index, ...]]) -> Index:
-        return product(self.grid(product(shapes[-1][:-1])))
-
     def emit(self, block: Block, inputs: list[Buffer], outputs: list[Buffer]) -> None:
-        weights, rest = inputs[1 : 1 + self.weight_buffers], inputs[1 + self.weight_buffers :]
-        run_time, extras = (rest[:2], rest[2:]) if epilogue.MUL_ROW_SCALES in self.steps else ([], rest)
         staged_bytes = 4 * self.tiling.warps_deep * self.tiling.warps_down * TILE_ROWS * self.pitch
         shared = block.shared(max(self.stages * self.stage_bytes, staged_bytes))
-        thread = _Thread(self, block, shared, inputs[0], weights, run_time, extras, outputs[0])
+        thread = _Thread(self, block, shared, inputs, outputs[0])
         thread.finish(thread.multiply())
 
 
-class _Thread:
+class _Thread(Thread[Buffer]):
     def __init__(
-        self,
-        kernel: ContractionKernel,
-        block: Block,
-        shared: Buffer,
-        source: Buffer,
-        weights: list[Buffer],
-        run_time: list[Buffer],
-        extras: list[Buffer],
-        result: Buffer,
+        self, kernel: MmaContraction, block: Block, shared: Buffer, inputs: list[Buffer], result: Buffer
     ) -> None:
-        self.kernel, self.tiling, self.block, self.shared = kernel, kernel.tiling, block, shared
-        self.source, self.weights, self.run_time, self.extras, self.result = source, weights, run_time, extras, result
-        self.rows, tiling = product(result.shape[:-1]), kernel.tiling
-        top, self.group, left = unravel(block.number, kernel.grid(self.rows))
-        self.top, self.left = top * tiling.rows, left * tiling.columns
+        super().__init__(kernel, block, inputs, result)
+        self.kernel, self.tiling, self.block, self.shared, tiling = kernel, kernel.tiling, block, shared, kernel.tiling
         self.deep, self.down, self.across = unravel(block.warp, (0, tiling.warps_down, tiling.warps_across))
-        self.sums_rows = epilogue.ADD_ROW_SUMS in kernel.steps
         # A thread copies the same 16 bytes of several rows.
         self.rows_apart = THREADS // QUAD // tiling.warps_deep
         self.copier = unravel(block.thread, (0, self.rows_apart, QUAD))
-        self.patches = [self._patch(self.copier[1] + row) for row in range(0, tiling.rows, self.rows_apart)]
-
-    def _patch(self, row: Expr) -> Patch:
-        row = minimum(self.top + row, self.rows - 1)  # a short last tile repeats its last row
-        padding = int32(self.kernel.zero_point) if self.kernel.zero_point else None
-        if self.run_time:
-            padding = epilogue.row_parameters(self.run_time[:1], self.result, row)[epilogue.ADD_ROW_ZERO_POINTS]
-        return self.kernel.loader.patch(self.source, self.result, row, self.group, padding)
+        self.patches = [self.patch(self.copier[1] + row) for row in range(0, tiling.rows, self.rows_apart)]
 
     def _band(self, band: Index) -> Expr:
         """Its number among all bands of weights. A short last tile repeats its last one."""
-        bands = self.kernel.weights.bands
+        bands = self.plan.weights.bands
         return self.group * bands + minimum(self.left // BAND + band, bands - 1)
 
     def _step(self, turn: Index, deep: Expr) -> Expr:
         """A step past the end repeats the last one's weights, and its rows are zeros."""
-        return int32(minimum(deep + turn * self.tiling.warps_deep, self.kernel.weights.steps - 1))
+        return int32(minimum(deep + turn * self.tiling.warps_deep, self.plan.weights.steps - 1))
 
     def _stage(self, turn: Expr) -> Buffer:
         return self.shared + turn % self.kernel.stages * self.kernel.stage_bytes
 
     def _copy_rows(self, turn: Expr, stage: Buffer) -> None:
         kernel, (deep, row, part) = self.kernel, self.copier
-        own, step = stage + ((deep * self.tiling.rows + row) * STEP + _swizzled(row, part)), kernel.weights.step
+        own, step = stage + ((deep * self.tiling.rows + row) * STEP + _swizzled(row, part)), self.plan.weights.step
         targets = [(own + each * STEP).view(self.source.dtype) for each in range(0, self.tiling.rows, self.rows_apart)]
         at = (turn * self.tiling.warps_deep + deep) * step + part * (step // QUAD)
-        ragged = kernel.turns * self.tiling.warps_deep * step > kernel.loader.depth
-        kernel.loader.load(kernel.isa, self.source, self.patches, targets, at, ragged)
+        ragged = kernel.turns * self.tiling.warps_deep * step > self.plan.loader.depth
+        copy_rows(kernel.isa, self.plan.loader, self.source, self.patches, targets, at, ragged)
 
     def _copy_weights(self, turn: Expr, stage: Buffer) -> None:
-        kernel, weights = self.kernel, self.kernel.weights
+        kernel, weights = self.kernel, self.plan.weights
         shape = (self.tiling.warps_deep, self.tiling.columns // BAND, weights.record // WIDEST)
         whole, rest = divmod(math.prod(shape), THREADS)
-        chunks = self.weights[0].view(f"V{WIDEST}")
 
         def copy(*rounds: int) -> None:
             places, targets = [], []
             for chunk in (self.block.thread + number * THREADS for number in rounds):
                 deep, band, part = unravel(chunk, shape)
                 offset = (self._band(band) * weights.steps + self._step(turn, deep)) * shape[2] + part
-                places.append(Place(chunks, offset))
+                places.append(Place(offset))
                 targets.append(stage + kernel.row_bytes + chunk * WIDEST)
-            start_copies(kernel.isa, places, targets, WIDEST)
+            start_copies(kernel.isa, self.weights[0].view(f"V{WIDEST}"), places, targets, WIDEST)
 
         copy(*range(whole))
         branch(rest > 0 and self.block.thread < rest, lambda: copy(whole))
@@ -174,7 +129,7 @@ class _Thread:
     def _parameters(self, turn: Index) -> list[Registers]:
         bands = (self._band(self.across * self.tiling.across + band) for band in range(self.tiling.across))
         step = self._step(turn, self.deep)
-        return [self.kernel.weights.parameters(self.weights, self.block.lane, band, step) for band in bands]
+        return [self.plan.weights.parameters(self.weights, self.block.lane, band, step) for band in bands]
 
     def _load_rows(self, stage: Buffer) -> list[Registers]:
         """For each band, the lane's word of each quarter of the step, in the registers where `mma` wants them."""
@@ -187,7 +142,7 @@ class _Thread:
         return [(low + high)[band::2] for low, high in zip(loaded[::2], loaded[1::2], strict=True) for band in (0, 1)]
 
     def _add_products(self, stage: Buffer, parameters: list[Registers], acc: Accumulators) -> Accumulators:
-        kernel, tiling, lane, weights = self.kernel, self.tiling, self.block.lane, self.kernel.weights
+        kernel, tiling, lane, weights = self.kernel, self.tiling, self.block.lane, self.plan.weights
         rows = self._load_rows(stage)
         first = (self.deep * tiling.warps_across + self.across) * tiling.across
         records = stage + kernel.row_bytes + first * weights.record
@@ -219,7 +174,7 @@ class _Thread:
             return [value for part in parts for registers in part for value in registers]
 
         def advance(turn: Expr, carried: Registers) -> Registers:
-            acc, rest = _chunks(carried[: bands * width], width), carried[bands * width :]
+            acc, rest = chunks(carried[: bands * width], width), carried[bands * width :]
             if self.kernel.isa.copies_async:
                 self.block.wait(ahead - 1)
             # Past it, this turn's stage has arrived from all threads, and none still reads the last turn's.
@@ -227,12 +182,12 @@ class _Thread:
             self._fetch(turn + ahead)
             following, parameters = (
                 self._parameters(turn + 1),
-                _chunks(rest, len(rest) // across) if rest else [[]] * across,
+                chunks(rest, len(rest) // across) if rest else [[]] * across,
             )
             return flat(self._add_products(self._stage(turn), parameters, acc), following)
 
         initial = flat(products.zeros(self.kernel.mma, bands, width // 2), self._parameters(0))
-        return _chunks(self.block.fold(self.kernel.turns, initial, advance)[: bands * width], width)
+        return chunks(self.block.fold(self.kernel.turns, initial, advance)[: bands * width], width)
 
     @property
     def _staged(self) -> Buffer:
@@ -245,7 +200,7 @@ class _Thread:
         own = self._staged + (row * pitch + 2 * (lane % QUAD))
         first = own + self.across * tiling.across * BAND
         for band, registers in enumerate(acc):
-            for at, pair in enumerate(_chunks(registers, 2)):
+            for at, pair in enumerate(chunks(registers, 2)):
                 (first + at * BAND if at < tiling.across else own + tiling.columns).store(band * BAND * pitch, pair)
 
     def _total(self, row: Expr, column: Index, count: int) -> Registers:
@@ -257,27 +212,24 @@ class _Thread:
         return [sum(rest, first) for first, *rest in zip(*parts, strict=True)]
 
     def finish(self, acc: Accumulators) -> None:
-        tiling, columns, result = self.tiling, self.kernel.weights.columns, self.result
+        tiling, columns, result = self.tiling, self.plan.weights.columns, self.result
         width, height = math.gcd(4, columns), tiling.warps_down * TILE_ROWS
         apart = THREADS * width // tiling.columns
         first, column = unravel(self.block.thread * width, (0, tiling.columns))
         channel = self.group * columns + minimum(self.left + column, columns - width)
-        vectors = {extra: load_widened(extra, channel, width) for extra in self.extras if len(extra.shape) == 1}
+        vectors = {extra: extra.load_widened(channel, width) for extra in self.extras if len(extra.shape) == 1}
 
         def write(tile: Expr, places: list[Expr]) -> None:
             rows = [self.top + (at // TILE_ROWS * tiling.down + tile) * TILE_ROWS + at % TILE_ROWS for at in places]
             loaded = []
             for row in (minimum(row, self.rows - 1) for row in rows):
                 at = row * result.shape[-1] + channel
-                operands = [vectors.get(extra) or load_widened(extra, at, width) for extra in self.extras]
+                operands = [vectors.get(extra) or extra.load_widened(at, width) for extra in self.extras]
                 loaded.append((at, operands, epilogue.row_parameters(self.run_time, result, row)))
             for place, row, (at, operands, of_row) in zip(places, rows, loaded, strict=True):
                 if self.sums_rows:
                     [of_row[epilogue.ADD_ROW_SUMS]] = self._total(place, tiling.columns, 1)
-                values = [
-                    epilogue.apply(total, self.kernel.steps, extras, of_row).astype(result.dtype)
-                    for total, *extras in zip(self._total(place, column, width), *operands, strict=True)
-                ]
+                values = self.finished(self._total(place, column, width), operands, of_row)
                 branch(row < self.rows, functools.partial(result.store, at, values))
 
         def write_tile(tile: Expr) -> None:

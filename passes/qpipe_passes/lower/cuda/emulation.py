@@ -16,9 +16,11 @@ from torch_mlir.dialects import memref
 from qpipe_passes.lower import iree_ops
 from qpipe_passes.lower.control import branch, for_
 from qpipe_passes.lower.cuda import threads
-from qpipe_passes.lower.cuda.architectures import BAND, QUAD, SHARED_MEMORY, WARP, Mma
-from qpipe_passes.lower.cuda.block import THREADS, WIDEST, Block, Buffer, Registers, int32
+from qpipe_passes.lower.cuda.architectures import SHARED_MEMORY, Mma
+from qpipe_passes.lower.cuda.block import Block, Buffer
 from qpipe_passes.lower.expr import INDEX, Expr, Index, ceil_div, constant, index, mlir_type, round_up, select, unravel
+from qpipe_passes.lower.gpu.block import THREADS, WARP, WIDEST, Registers, int32
+from qpipe_passes.lower.gpu.weights import BAND, QUAD
 
 _OWN = 40 << 10  # bytes for each thread
 _QUEUE = 2 * SHARED_MEMORY // THREADS // 4  # words that one thread may have in flight
@@ -33,7 +35,8 @@ MEMORY = _THREADS + THREADS * _OWN
 
 class EmulatedBlock(Block):
     def __init__(self, memory: ir.Value) -> None:
-        self._words = Buffer(self, memory, np.dtype(np.int32), 0, alignment=1)  # a size of 0 is never checked
+        # A size of 0 is never checked.
+        self._words = Buffer(block=self, memory=memory, dtype=np.dtype(np.int32), size=0, alignment=1)
         self._faults, self._used = self._view(FAULTS, [2], np.int32), 0
         self._own_views = {size: self._view(_THREADS, [THREADS, _OWN // size], f"i{size}") for size in (1, 2, 4, 8)}
         self._addresses: dict[ir.Value, Expr] = {}

@@ -1,41 +1,19 @@
-"""What every CUDA kernel shares: its bindings and its launch."""
+"""How a kernel is launched on CUDA, or on its emulation."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 from torch_mlir import ir
 
-from qpipe_dialect.tensors import dtype_of
 from qpipe_passes.lower import iree_ops
-from qpipe_passes.lower.cuda import alignment, emulation
-from qpipe_passes.lower.cuda.architectures import WARP, Architecture
-from qpipe_passes.lower.cuda.block import THREADS, Block, Buffer, int32
-from qpipe_passes.lower.expr import INDEX, Expr, Index, index, maximum, product, select
+from qpipe_passes.lower.cuda import emulation
+from qpipe_passes.lower.cuda.block import Block, Buffer
+from qpipe_passes.lower.expr import Index, index
+from qpipe_passes.lower.gpu.block import WARP, WIDEST
+from qpipe_passes.lower.gpu.kernel import Kernel, Launcher, Layout, set_block_size
 from qpipe_passes.lower.state import Lowering
-from qpipe_passes.lower.tensor import Tensor, builtin_type, dynamic_sizes
-
-MOST_ELEMENTS = 2**31 - 2**20  # offsets have 32 bits, and a tile may hang over a tensor's end
-
-_TRANSLATION = (
-    "#iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline "
-    f"workgroup_size = [{THREADS}, 1, 1] subgroup_size = {WARP}>"
-)
-
-
-@dataclass(frozen=True)
-class Layout:
-    """A tensor that a kernel takes or makes. `alignment` is what its start is sure to have."""
-
-    shape: tuple[Index, ...]
-    dtype: np.dtype
-    alignment: int
-
-    @staticmethod
-    def of_result(value: ir.Value, shape: Sequence[Index]) -> "Layout":
-        return Layout(tuple(shape), dtype_of(value), alignment.of_result(value))
+from qpipe_passes.lower.tensor import Tensor
 
 
 def _bytes_of(binding: ir.Value, size: Index) -> ir.Value:
@@ -44,81 +22,45 @@ def _bytes_of(binding: ir.Value, size: Index) -> ir.Value:
     return iree_ops.create("stream.binding.subspan", [binding, index(0).value, index(size).value], [kind]).result
 
 
-def _if_small_enough(layouts: Sequence[Layout], blocks: Index) -> Expr:
-    """Else no block runs, and the call fails at its end. A check between two launches would make the GPU wait."""
-    counts = [count for each in layouts if isinstance(count := product(each.shape), Expr)]
-    if not counts:
-        return index(blocks)
-    fits = functools.reduce(maximum, counts) <= MOST_ELEMENTS
-    with ir.InsertionPoint.at_block_terminator(ir.InsertionPoint.current.block):
-        iree_ops.check(fits, "a tensor has over 2 billion elements; use smaller batches")
-    return select(fits, index(blocks), 0)
+def _memories(layouts: Sequence[Layout], bindings: list[ir.Value]) -> list[ir.Value]:
+    return [_bytes_of(binding, each.size) for each, binding in zip(layouts, bindings, strict=False)]
+
+
+def _emit(kernel: Kernel, block: Block, layouts: Sequence[Layout], inputs: int, memories: list[ir.Value]) -> None:
+    pairs = zip(memories, layouts, strict=True)
+    buffers = [Buffer(block=block, memory=memory, size=each.size, **each.for_buffer()) for memory, each in pairs]
+    kernel.emit(block, buffers[:inputs], buffers[inputs:])
 
 
 @dataclass(frozen=True)
-class Kernel:
-    """The fields and the tensors' layouts decide the code, so equal kernels are compiled once."""
+class OnCuda(Launcher):
+    def emit(self, kernel: Kernel, layouts: Sequence[Layout], inputs: int, bindings: list[ir.Value]) -> None:
+        function, memories = set_block_size(kernel, f"subgroup_size = {WARP}"), _memories(layouts, bindings)
+        # Left to guess how many blocks should run at once, ptxas spills registers to make room for one more.
+        function.attributes["nvvm.minctasm"] = ir.Attribute.parse("1 : i32")
+        _emit(kernel, Block(), layouts, inputs, memories)
 
-    name: ClassVar[str]
-    isa: Architecture
 
-    def blocks(self, shapes: Sequence[tuple[Index, ...]]) -> Index:
-        """How many to launch, given the shapes of the inputs and then the outputs."""
-        raise NotImplementedError
+@dataclass(frozen=True)
+class Emulated(Launcher):
+    """One core runs all the blocks. A last result is the emulator's memory."""
 
-    def emit(self, block: Block, inputs: list[Buffer], outputs: list[Buffer]) -> None:
-        """The code of one thread."""
-        raise NotImplementedError
+    def emit(self, kernel: Kernel, layouts: Sequence[Layout], inputs: int, bindings: list[ir.Value]) -> None:
+        own, memories = layouts[:-1], _memories(layouts[:-1], bindings)
+        block = emulation.EmulatedBlock(iree_ops.bytes_of(bindings[-1], index(emulation.MEMORY)))
+        with block.each(index(kernel.blocks([each.shape for each in own])), memories):
+            _emit(kernel, block, own, inputs, memories)
 
-    def _body(self, layouts: Sequence[Layout], inputs: int, bindings: list[ir.Value], numbers: list[Expr]) -> None:
-        given = iter(numbers)
-        shapes = [tuple(size if isinstance(size, int) else next(given) for size in each.shape) for each in layouts]
-        sizes = [product(shape) * each.dtype.itemsize for shape, each in zip(shapes, layouts, strict=True)]
-        memories = [_bytes_of(*pair) for pair in zip(bindings, sizes, strict=False)]
-
-        def emit(block: Block) -> None:
-            narrow = (tuple(size if isinstance(size, int) else int32(size) for size in shape) for shape in shapes)
-            buffers = [
-                Buffer(block, memory, each.dtype, size, shape, each.alignment)
-                for memory, each, size, shape in zip(memories, layouts, sizes, narrow, strict=False)
-            ]
-            self.emit(block, buffers[:inputs], buffers[inputs:])
-
-        if self.isa.plain:
-            block = emulation.EmulatedBlock(iree_ops.bytes_of(bindings[-1], index(emulation.MEMORY)))
-            with block.each(index(self.blocks(shapes)), memories):
-                emit(block)
-        else:
-            attributes = ir.InsertionPoint.current.block.owner.attributes
-            attributes["translation_info"] = ir.Attribute.parse(_TRANSLATION)
-            # Left to guess how many blocks should run at once, ptxas spills registers to make room for one more.
-            attributes["nvvm.minctasm"] = ir.Attribute.parse("1 : i32")
-            emit(Block())
-
-    def launch(self, lowering: Lowering, inputs: Sequence[Tensor], outputs: Sequence[Layout]) -> list[Tensor]:
-        layouts = [*(Layout(each.shape, each.dtype, alignment.of_operand(each)) for each in inputs), *outputs]
-        results = [builtin_type(each.shape, each.dtype) for each in outputs]
-        results += [builtin_type([emulation.MEMORY // 4], np.int32)] * self.isa.plain
-        sizes = [size for each in layouts for size in dynamic_sizes(each.shape)]
-        key = self, tuple((builtin_type(each.shape, each.dtype), each.dtype, each.alignment) for each in layouts)
-        if key not in lowering.kernels:
-            lowering.kernels[key] = f"{self.name}_{len(lowering.kernels)}"  # names must differ across executables
-            with lowering.at_top():
-                iree_ops.define_executable(
-                    lowering.kernels[key],
-                    len(inputs) + len(results),
-                    len(sizes),
-                    lambda bindings, numbers: self._body(layouts, len(inputs), bindings, numbers),
-                )
-        values = iree_ops.dispatch(
-            lowering.kernels[key],
-            _if_small_enough(layouts, 1 if self.isa.plain else self.blocks([each.shape for each in layouts])),
-            [size.astype(INDEX).value for size in sizes] + [each.value for each in inputs],
-            [size for each in inputs for size in dynamic_sizes(each.shape)],
-            results,
-            [size for each in outputs for size in dynamic_sizes(each.shape)],
-        )
-        if self.isa.plain:
-            faults = Tensor(values[-1], (emulation.MEMORY // 4,), np.dtype(np.int32))[emulation.FAULTS // 4,]
-            iree_ops.check(faults.equals(0), f"{lowering.kernels[key]} made an access out of bounds or misaligned")
-        return [Tensor(value, each.shape, each.dtype) for value, each in zip(values, outputs, strict=False)]
+    def launch(
+        self,
+        lowering: Lowering,
+        kernel: Kernel,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Layout],
+        blocks: Index | None = None,
+    ) -> list[Tensor]:
+        memory = Layout((emulation.MEMORY // 4,), np.dtype(np.int32), WIDEST)
+        *results, words = super().launch(lowering, kernel, inputs, [*outputs, memory], 1)
+        is_sound = words[emulation.FAULTS // 4,].equals(0)
+        iree_ops.check(is_sound, f"a {kernel.name} kernel made an access out of bounds or misaligned")
+        return results

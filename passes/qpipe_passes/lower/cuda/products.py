@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from qpipe_passes.lower.cuda.architectures import Mma
-from qpipe_passes.lower.cuda.block import Block, Registers
+from qpipe_passes.lower.cuda.block import Block
 from qpipe_passes.lower.expr import Expr, constant
+from qpipe_passes.lower.gpu.block import Registers
 
 Accumulators = list[Registers]  # for each band of rows, the lane's two in each band of columns
 

@@ -11,9 +11,8 @@ import numpy as np
 from torch_mlir import ir
 
 from qpipe_passes.lower.control import for_
-from qpipe_passes.lower.cuda.architectures import WARP
-from qpipe_passes.lower.cuda.block import THREADS, int32
 from qpipe_passes.lower.expr import INDEX, Expr
+from qpipe_passes.lower.gpu.block import THREADS, WARP, int32
 
 # Ops that stand in the code until it is rewritten.
 THREAD = "emulation.thread"

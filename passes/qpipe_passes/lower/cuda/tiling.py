@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
-from qpipe_passes.lower.cuda.architectures import BAND
 from qpipe_passes.lower.expr import Expr, Index, ceil_div, round_up
+from qpipe_passes.lower.gpu.weights import BAND
 
-STEP = 64  # bytes of each row that a warp multiplies at once: 16 for each lane of a quad
 TILE_ROWS = 2 * BAND
 
 _ENOUGH_BLOCKS = 128  # about one for each multiprocessor of a large GPU

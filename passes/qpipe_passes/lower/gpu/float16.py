@@ -1,4 +1,4 @@
-"""Gives the tensor cores the contractions of a model that computes in float16.
+"""Gives a GPU's kernels the contractions of a model that computes in float16.
 
 The fused ops are float32, so each contraction and the ops of its epilogue are widened, between casts. The kernel takes
 those casts in: it reads and writes float16, and only its accumulators and its epilogue are float32.

@@ -10,7 +10,7 @@ from torch_mlir import ir
 
 from qpipe_dialect.tensors import dtype_of, is_tensor, shape_of
 from qpipe_passes.graph import producer, users
-from qpipe_passes.lower.cuda.block import WIDEST
+from qpipe_passes.lower.gpu.block import WIDEST
 from qpipe_passes.lower.tensor import Tensor
 from qpipe_passes.onnx_ops import Concat, OnnxOp
 

@@ -1,4 +1,4 @@
-"""The kernel for convolutions with one channel in each group, which leave the tensor cores nothing to do."""
+"""The kernel for convolutions with one channel in each group, which have no matrix to multiply by."""
 
 import functools
 import math
@@ -10,11 +10,10 @@ import numpy as np
 from qpipe_dialect.records import Step, Window
 from qpipe_passes.lower import epilogue
 from qpipe_passes.lower.control import branch, fold
-from qpipe_passes.lower.cuda.block import THREADS, Block, Buffer, Registers, int32
-from qpipe_passes.lower.cuda.contraction import load_widened
-from qpipe_passes.lower.cuda.kernel import Kernel
-from qpipe_passes.lower.cuda.loader import Loader
 from qpipe_passes.lower.expr import Expr, Index, ceil_div, constant, fma, product
+from qpipe_passes.lower.gpu.block import THREADS, Block, Buffer, Registers, int32
+from qpipe_passes.lower.gpu.kernel import Kernel
+from qpipe_passes.lower.gpu.loader import Loader
 
 _MOST_UNROLLED = 8
 
@@ -39,7 +38,7 @@ class DepthwiseKernel(Kernel):
 
     def _write(self, inputs: list[Buffer], result: Buffer, at: Expr) -> None:
         source, weights, *rest = inputs
-        run_time, extras = (rest[:2], rest[2:]) if epilogue.MUL_ROW_SCALES in self.steps else ([], rest)
+        run_time, extras = epilogue.split_operands(self.steps, rest)
         taps, row, channel = math.prod(self.window.sizes), at // self.channels, at % self.channels
         of_row, loader = epilogue.row_parameters(run_time, result, row), Loader(self.window, 1, taps * self.channels)
         zero_point = int32(of_row.pop(epilogue.ADD_ROW_ZERO_POINTS, self.zero_point))
@@ -49,23 +48,18 @@ class DepthwiseKernel(Kernel):
         def add_taps(first: Expr, accumulators: Registers) -> Registers:
             for tap in (int32(first) + offset for offset in range(unroll)):
                 [place] = loader.places(source, [patch], tap * self.channels + channel)
-                seen = place.read(self.width * source.dtype.itemsize).view(source.dtype)
-                terms = zip(
-                    range(self.width),
-                    weights.load(tap * self.channels + channel, self.width),
-                    accumulators,
-                    strict=True,
-                )
+                seen = place.load(source, self.width, source.dtype)
+                terms = zip(seen, weights.load(tap * self.channels + channel, self.width), accumulators, strict=True)
                 accumulators = [
-                    fma(seen.lane(lane).astype(np.float32), weight, total)
+                    fma(x.astype(np.float32), weight, total)
                     if is_float
-                    else total + (int32(seen.lane(lane)) - zero_point) * int32(weight)
-                    for lane, weight, total in terms
+                    else total + (int32(x) - zero_point) * int32(weight)
+                    for x, weight, total in terms
                 ]
             return accumulators
 
         accumulators = fold(0, taps, unroll, [constant(0, np.float32 if is_float else np.int32)] * self.width, add_taps)
-        operands = [load_widened(extra, channel if len(extra.shape) == 1 else at, self.width) for extra in extras]
+        operands = [extra.load_widened(channel if len(extra.shape) == 1 else at, self.width) for extra in extras]
         values = (
             epilogue.apply(total, self.steps, own, of_row) for total, *own in zip(accumulators, *operands, strict=True)
         )

@@ -11,10 +11,9 @@ import numpy as np
 from qpipe_dialect.records import Quantization
 from qpipe_passes.lower import epilogue
 from qpipe_passes.lower.control import branch
-from qpipe_passes.lower.cuda.architectures import WARP
-from qpipe_passes.lower.cuda.block import THREADS, Block, Buffer, Registers
-from qpipe_passes.lower.cuda.kernel import Kernel
 from qpipe_passes.lower.expr import Expr, Index, ceil_div, constant, fma, minimum, product, select
+from qpipe_passes.lower.gpu.block import THREADS, WARP, Block, Buffer, Registers
+from qpipe_passes.lower.gpu.kernel import Kernel
 from qpipe_passes.lower.onnx.maths import larger
 
 LONGEST = 128 * WARP
@@ -39,9 +38,7 @@ class _Row:
         total = functools.reduce(
             combine, [*whole, select(self.columns[-1] < self.length, last, 0.0)], constant(0, np.float32)
         )
-        for distance in (16, 8, 4, 2, 1):
-            total = combine(total, self.block.exchange([total], distance)[0])
-        return total
+        return self.block.over_warp(total, combine)
 
     def for_each(self, chunks: list[Registers], write: Callable[[Expr, Registers], None]) -> None:
         for column, chunk in zip(self.columns, chunks, strict=True):

@@ -1,4 +1,4 @@
-"""The loader: copies one step of each row's patch to shared memory.
+"""The loader: finds each element of a row's patch.
 
 Padding, strides, dilation and groups all end here, so the multiplying loop sees plain rows.
 """
@@ -12,53 +12,37 @@ from dataclasses import dataclass
 import numpy as np
 
 from qpipe_dialect.records import Window
-from qpipe_passes.lower.control import branch, for_
-from qpipe_passes.lower.cuda.architectures import Architecture
-from qpipe_passes.lower.cuda.block import WIDEST, Buffer, int32
 from qpipe_passes.lower.expr import Expr, Index, constant, ravel, select, unravel
+from qpipe_passes.lower.gpu.block import Buffer, Registers, int32
 
 _NO_WINDOW = Window((), (), (), (), ())
 
 
 @dataclass(frozen=True)
 class Place:
-    """Elements of a buffer or, where `inside` is false, the byte `filler` over and over."""
+    """Elements of the source or, where `inside` is false, the byte `filler` over and over."""
 
-    source: Buffer
     offset: Expr
     inside: Expr | None = None
     filler: Expr | None = None
 
-    def fill(self, size: int) -> Expr:
-        word = np.dtype(f"u{min(size, 4)}")
+    @property
+    def safe_offset(self) -> Expr:
+        """Reading there takes no branch, so that the waits of several reads overlap."""
+        return self.offset if self.inside is None else select(self.inside, self.offset, 0)
+
+    def fill(self, word: np.dtype) -> Expr:
+        """As an unsigned integer."""
         byte = constant(0, word) if self.filler is None else self.filler.astype(np.uint8).astype(word)
-        return (byte * (0x01010101 % 256**word.itemsize)).broadcast(size // word.itemsize)
+        return byte * (0x01010101 % 256**word.itemsize)
 
-    def read(self, size: int) -> Expr:
-        """Takes no branch, so that the waits of several reads overlap."""
+    def load(self, source: Buffer, count: int, dtype: np.dtype) -> Registers:
+        """`count` numbers of a type that may be wider than the source's own."""
+        loaded = (source + self.safe_offset).view(dtype).load(0, count)
         if self.inside is None:
-            return (self.source + self.offset).read(size)
-        fill = self.fill(size)
-        return select(
-            self.inside, (self.source + select(self.inside, self.offset, 0)).read(size).view(fill.dtype), fill
-        )
-
-    def start_copy(self, target: Buffer, size: int) -> None:
-        branch(
-            True if self.inside is None else self.inside,
-            lambda: target.block.copy(self.source + self.offset, target, size),
-            lambda: target.write(self.fill(size)),
-        )
-
-
-def start_copies(isa: Architecture, places: Sequence[Place], targets: Sequence[Buffer], size: int) -> None:
-    """Of `size` bytes each. They have arrived after `Block.wait`, if the GPU has that."""
-    if isa.copies_async and size >= 4:
-        for place, target in zip(places, targets, strict=True):
-            place.start_copy(target, size)
-    else:
-        for loaded, target in zip([place.read(size) for place in places], targets, strict=True):
-            target.write(loaded)
+            return loaded
+        fill = self.fill(np.dtype(f"u{dtype.itemsize}")).view(dtype)
+        return [select(self.inside, each, fill) for each in loaded]
 
 
 @dataclass(frozen=True)
@@ -110,21 +94,9 @@ class Loader:
                 tests.append(at < self.depth)
                 filler = None if filler is None else select(at < self.depth, filler, 0)
             inside = functools.reduce(operator.and_, tests) if tests else None
-            places.append(Place(source, patch.offset + offset, inside, filler))
+            places.append(Place(patch.offset + offset, inside, filler))
         return places
 
-    def load(
-        self,
-        isa: Architecture,
-        source: Buffer,
-        patches: Sequence[Patch],
-        targets: Sequence[Buffer],
-        at: Expr,
-        ragged: bool,
-    ) -> None:
-        """Copies 16 bytes of each patch, from element `at` on."""
-        itemsize = source.dtype.itemsize
-        size = math.gcd(self.channels * itemsize, source.alignment)  # of the longest piece that is never split
-        with for_(0, WIDEST // itemsize, size // itemsize) as piece:
-            places = self.places(source, patches, at + int32(piece), ragged=ragged)
-            start_copies(isa, places, [target + piece for target in targets], size)
+    def run(self, source: Buffer) -> int:
+        """The most elements that are always adjacent, and aligned for one access."""
+        return math.gcd(self.channels, source.alignment // source.dtype.itemsize)
