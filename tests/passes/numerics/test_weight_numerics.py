@@ -2,6 +2,7 @@
 
 import itertools
 import pickle
+from functools import partial
 
 import numpy as np
 import pytest
@@ -152,7 +153,7 @@ def test_gptq_equals_its_textbook_form():
 
 
 def test_long_sums_are_cut_into_parts_and_jobs_can_be_pickled(monkeypatch):
-    monkeypatch.setattr(hessians, "_LONGEST", 64)
+    monkeypatch.setattr(hessians, "_parts", partial(hessians._parts, longest=64))
     rng = np.random.default_rng(0)
     x, weight = correlated(rng, 600, 150), np.float32(rng.standard_normal((30, 150)))
     plan, inputs = WeightPlan("affine", 4, (1, 0)), (Layout((0, 1)), gathered(x))
