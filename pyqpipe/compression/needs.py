@@ -45,8 +45,8 @@ class Needs:
             tuple(wish for wish in weights if wish.wants_samples),
             any(wish.needs_statistics for wish in activations),
             any(wish.observer != "minmax" for wish in activations),
-            any(wish.is_in_rows for wish in activations)
-            and any(wish.takes_cures for wish in (recipe.activations, *activations)),
+            # Even with no layer in integers: a saved recipe must repeat the correction of the run that chose so.
+            bool(nodes) and any(wish.takes_cures for wish in (recipe.activations, *activations)),
         )
 
     @property

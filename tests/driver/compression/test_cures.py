@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 import pyqpipe
+from checkpoints import config_of, logits_of, random_tensors, write_checkpoint
 from command_line import command
 from devices import need
 from models import Net, random_inputs, run_onnx, snr
@@ -59,6 +60,34 @@ def test_a_cure_goes_where_the_outputs_feel_it_and_its_recipe_replays(no_compile
     assert command(*given, "--recipe", "found.toml", "-o", "again.mlir").code == 0
     for suffix in "mlir", "safetensors":
         assert (tmp_path / f"again.{suffix}").read_bytes() == (tmp_path / f"found.{suffix}").read_bytes()
+
+
+def test_a_recipe_replays_when_no_layer_is_left_in_integers(no_compile):
+    net = Net()
+    x = net.input("x", ["batch", 64])
+    proto = net.model(net.MatMul(net.Exp(net.Mul(x, 2.0)), net.weight(64, 64)))
+    (seen,), recipe = random_inputs(proto, 1, batch=16), w8a8(least_snr=100, slowdown=50)
+    small = pyqpipe.compress(proto, recipe, seen)
+    assert small.summary().integer_share == 0
+    assert exported(pyqpipe.compress(proto, recipe.with_cures(small.cures), seen)) == exported(small)
+
+
+def test_a_checkpoints_weights_take_factors_through_their_transposes(no_compile, tmp_path):
+    """One channel of each norm is 50 times the others, and the weights that read it make up for that."""
+    tensors = dict(random_tensors(config := config_of("llama", num_hidden_layers=1), np.float32))
+    for name, array in tensors.items():
+        if name.endswith("layernorm.weight"):
+            array[3] *= 50
+        elif any(f".{part}_proj.weight" in name for part in ("q", "k", "v", "gate", "up")):
+            array[:, 3] /= 50
+    write_checkpoint(tmp_path, config, tensors)
+    *seen, unseen = ({"input_ids": ids} for ids in np.random.default_rng(0).integers(0, 256, (9, 1, 24)))
+    model, expected = pyqpipe.load(tmp_path), logits_of(config, tensors, unseen["input_ids"][0])
+    built = (
+        pyqpipe.compress(model, w8a8(slowdown=0, least_snr=0, equalize=x), seen, check=False) for x in (True, False)
+    )
+    equalized, plain = (snr(simulated(each, unseen)["logits"][0], expected) for each in built)
+    assert equalized > plain + 15
 
 
 def network():
