@@ -11,7 +11,7 @@ from qpipe_dialect.records import MIN_SCALE, Quantization
 
 _SLAB = 1 << 20  # elements that are worked on at once, to keep float64 copies small
 _CLIPPINGS = 10  # how many ranges are tried for each scale
-_MOST_CLIPPED = {2: 0.75, 4: 0.55, 8: 0.2}  # by bits, the share of a range that may be cut off
+_MOST_CLIPPED = {2: 0.75, 4: 0.55}  # by bits, the share of a range that may be cut off. At 8 that gains nothing
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ def weight_parameters(
     Blocks have many scales, so theirs are float16 where that can hold them.
     """
     low, high = reduce_blocks(np.minimum, weight, block), reduce_blocks(np.maximum, weight, block)
-    if importance is not None:
+    if importance is not None and codes.bits in _MOST_CLIPPED:
         low, high = _clipped(weight, block, codes, importance, low, high)
     scale, zero_point = parameters(low, high, codes)
     used = scale[(low != 0) | (high != 0)]

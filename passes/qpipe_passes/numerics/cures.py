@@ -17,6 +17,7 @@ _HEADROOMS = (2.0, 1.4, 1.1)
 _LEAST_GAIN, _NEGLIGIBLE = 1.1, 3e-7  # what a bolder scaling must gain: as a factor, and as a share of the outputs
 _TAIL = 0.2  # of a channel's extreme: by how much a value that passes it does so, on average
 _CLUSTER = 4  # values that pass it together
+_HALF_FITTED = 1500  # the depth at which other inputs see half the dB that GPTQ gains on the samples
 
 
 @dataclass(frozen=True)
@@ -40,9 +41,14 @@ class Tensor:
 
     def _weight_noise(self, factors: np.ndarray) -> float:
         return sum(
-            weights.noise(factors, effect.variance, effect.results) * effect.left_by_correction**self.is_corrected
+            weights.noise(factors, effect.variance, effect.results) * self._left(effect, weights)
             for effect, weights in self.readers
         )
+
+    def _left(self, effect: Effect, weights: Weights) -> float:
+        """The share of the weights' noise that GPTQ leaves on other inputs. The deeper, the more it fits to chance."""
+        depth = weights.peaks.shape[2] * weights.taps
+        return float(effect.left_by_correction ** (self.is_corrected / (1 + depth / _HALF_FITTED)))
 
     @cached_property
     def _unscaled(self) -> tuple[np.ndarray, float]:
