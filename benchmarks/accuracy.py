@@ -1,128 +1,115 @@
-"""Measures how much accuracy `w8a8` keeps, and what that costs beside plain min/max.
+"""Measures how close `w8a8` stays to float, what each cure adds, and what the cures cost in time.
 
-    python benchmarks/accuracy.py --models DIR --data DIR [--step build|judge|time ...] [MODEL ...]
+    python benchmarks/accuracy.py --models DIR --data DIR [--step build|time] [--recipe NAME ...] [MODEL ...]
 
-export_models.py makes the models, and datasets.py describes the data. Each step reads what the one before it left in
-the work folder. Every model gets the same preset.
+DIR holds MODEL.onnx, from export_models.py, zoo_models.py or published.py. datasets.py describes the data. Every model
+gets the same recipes, and is judged against ONNX Runtime in float32 on samples that took no part in calibration.
 """
 
 import argparse
-import json
-import os
-import subprocess
-import sys
-import sysconfig
+from collections import Counter
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+import datasets
 import peers
 import pyqpipe
 import quality
-from datasets import prepare
+import zoo_samples
 from pyqpipe.samples import read_samples
-from pyqpipe.support.files import writing
-from timing import interleaved_medians, processor
+from pyqpipe.simulation.measures import tallies_for
+from pyqpipe.simulation.metrics import Comparison
+from pyqpipe.simulation.opened import Simulation
+from timing import cpu_seconds, interleaved_medians, processor
 
 MODELS = ("resnet50", "distilbert", "minilm", "vit")
+_NEAREST, _FREE = {"rounding": "nearest"}, {"slowdown": 0}
 RECIPES = {
-    "w8a8": pyqpipe.Recipe("w8a8"),
     "minmax": pyqpipe.Recipe("w8a8", activations={"scales": "static", "equalize": False, "correct_bias": False}),
-    "w8a8-dynamic": pyqpipe.Recipe("w8a8-dynamic"),
+    "equalized": pyqpipe.Recipe("w8a8", weights=_NEAREST, activations={**_FREE, "correct_bias": False}),
+    "channel-scales": pyqpipe.Recipe(
+        "w8a8", weights=_NEAREST, activations={**_FREE, "correct_bias": False, "channel_scales": True}
+    ),
+    "corrected": pyqpipe.Recipe("w8a8", activations=_FREE),
+    **{preset: pyqpipe.Recipe(preset) for preset in ("w8a8", "w8a16", "w8a8-dynamic", "w4", "float")},
 }
 
 
-def command(*arguments: object) -> tuple[dict, float]:
-    """Runs pyqpipe. Returns its report, and the CPU seconds of it and its children."""
-    before = os.times()
-    line = [Path(sysconfig.get_path("scripts"), "pyqpipe"), *map(str, arguments), "--json"]
-    report = json.loads(subprocess.run(line, check=True, stdout=subprocess.PIPE).stdout)
-    after = os.times()
-    return report, after.children_user + after.children_system - before.children_user - before.children_system
-
-
-def vmfb(name: str, recipe: str, options: argparse.Namespace) -> Path:
-    return options.work / f"{name}.{recipe}.vmfb"
+def samples(name: str, split: str, options: argparse.Namespace) -> dict[str, np.ndarray]:
+    source = zoo_samples if name in zoo_samples.ZOO or name in zoo_samples.OCR else datasets
+    with np.load(source.prepare(name, split, options.data, options.work)) as arrays:
+        return {key: arrays[key][: options.judged if split == "eval" else None] for key in arrays}
 
 
 def build(name: str, options: argparse.Namespace) -> None:
-    """All recipes share one calibration, whose time counts for each."""
-    model, statistics, calibrating = options.models / f"{name}.onnx", options.work / f"{name}.stats", 0.0
-    if any(RECIPES[recipe].activations.needs_statistics for recipe in options.recipes):
-        samples = prepare(name, "calib", options.data, options.work)
-        _, calibrating = command("calibrate", model, "--calibration", samples, "-o", statistics)
+    """`w4` gets no samples."""
+    path, seen = options.models / f"{name}.onnx", samples(name, "calib", options)
+    model = pyqpipe.load(path)
+    judged, reference = list(read_samples(samples(name, "eval", options), model)), peers.ort.InferenceSession(path)
+    names = [spec.name for spec in model.signature.outputs]
+    expected = [dict(zip(names, reference.run(names, batch.inputs), strict=True)) for batch in judged]
+    del reference
     for recipe in options.recipes:
-        RECIPES[recipe].save(path := options.work / f"{recipe}.toml")
-        data = ("--calibration", statistics) if RECIPES[recipe].activations.needs_statistics else ()
-        report, seconds = command("compile", model, "--recipe", path, *data, "-o", vmfb(name, recipe, options))
-        print(
-            f"{name} {recipe}: built in {seconds + calibrating * bool(data):.0f} CPU seconds, "
-            f"{report['bytes_after'] / report['bytes_before']:.1%} of the size, "
-            f"{report['integer_share']:.1%} of all multiplies in integers"
-        )
-
-
-def start(path: Path) -> peers.Runner:
-    session = pyqpipe.Session(path, threads=1)
-    return lambda inputs: next(iter(session.run(inputs).values()))
-
-
-def judge(name: str, options: argparse.Namespace) -> None:
-    """The reference is ONNX Runtime in float32. Its answers are kept."""
-    model, kept = options.models / f"{name}.onnx", options.work / f"{name}.answers.npy"
-    inputs = pyqpipe.Compiled(vmfb(name, options.recipes[0], options)).signature.inputs
-    samples = read_samples(prepare(name, "eval", options.data, options.work), inputs)
-
-    def answers(run: peers.Runner) -> np.ndarray:
-        return np.concatenate([quality.answer(name, batch.inputs, run(batch.inputs)) for batch in samples])
-
-    if peers.is_stale(kept, model):
-        with writing(kept) as (temporary,):
-            np.save(temporary, answers(peers.Peer(peers.FLOAT, model).start(1)))
-    reference, known = np.load(kept), [batch.labels for batch in samples if batch.labels is not None]
-    labels = np.concatenate(known) if known else None
-    if labels is not None:
-        print(f"{name} float: accuracy {np.mean(reference.argmax(1) == labels):.2%} on {len(labels)} samples")
-    for recipe in options.recipes:
-        figures = quality.compare(name, answers(start(vmfb(name, recipe, options))), reference, labels)
-        print(f"{name} {recipe}: " + "; ".join(f"{key} {value:.5g}" for key, value in figures.items()))
+        start, needs = cpu_seconds(), RECIPES[recipe].activations.needs_statistics
+        small = pyqpipe.compress(model, RECIPES[recipe], seen if needs else None, check=False)
+        if options.simulate:
+            run, size = Simulation(small.program).answer, small.summary().bytes_after
+        else:
+            (compiled := pyqpipe.compile(small)).save(options.work / f"{name}.{recipe}.vmfb")
+            session, size = pyqpipe.Session(compiled, threads=1), compiled.size
+            run = lambda batch, session=session: session.run(batch.inputs)  # noqa: E731
+        facts = [f"{cpu_seconds() - start:.0f} CPU seconds", f"{size / path.stat().st_size:.1%} of the size"]
+        whole, tallies, answers = Comparison(), tallies_for(None, model.signature, expected[0], judged[0]), []
+        for batch, wanted in zip(judged, expected, strict=True):
+            whole.add(actual := run(batch), wanted)
+            for tally in tallies:
+                tally.add(actual, wanted, batch)
+            if name in MODELS:
+                answers.append([quality.answer(name, batch.inputs, each[names[0]]) for each in (actual, wanted)])
+        facts += [f"{whole.snr:.1f} dB on {sum(batch.count for batch in judged)}", *(each.figure() for each in tallies)]
+        if answers:
+            ours, theirs = np.concatenate(answers, 1)
+            labels = None if judged[0].labels is None else np.concatenate([batch.labels for batch in judged])
+            facts += [f"{key} {value:.5g}" for key, value in quality.compare(name, ours, theirs, labels).items()]
+            facts += [] if labels is None else [f"float's accuracy {np.mean(theirs.argmax(1) == labels):.1%}"]
+        if (cures := small.cures) and cures.after is not None:
+            facts += [f"estimated {cures.after:.1f} dB", f"{sum(cure.time for cure in cures.chosen):.1%} more time"]
+            facts += [dict(Counter(cure.name for cure in cures.chosen)), cures.measured, cures.remark]
+        print(f"{name} {recipe}: " + "; ".join(map(str, filter(None, facts))), flush=True)
 
 
 def time(name: str, options: argparse.Namespace) -> None:
-    files = {recipe: vmfb(name, recipe, options) for recipe in options.recipes}
-    inputs = pyqpipe.Compiled(files[options.recipes[0]]).signature.inputs
-    batch = next(iter(read_samples(prepare(name, "calib", options.data, options.work), inputs)))
-    times = interleaved_medians(
-        {key: partial(start(path), batch.inputs) for key, path in files.items()}, options.rounds
-    )
-    for recipe, seconds in times.items():
-        ratio = f", {seconds / times['minmax']:.3f} times min/max" if "minmax" in times else ""
-        print(f"{name} {recipe}: {seconds * 1e3:.2f} ms at one thread{ratio}")
+    """Against the first recipe, and against ONNX Runtime in float32."""
+    files = {recipe: options.work / f"{name}.{recipe}.vmfb" for recipe in options.recipes}
+    runners = {recipe: pyqpipe.Session(path, threads=1).run for recipe, path in files.items()}
+    runners["ONNX Runtime"] = peers.Peer(peers.FLOAT, options.models / f"{name}.onnx").start(1)
+    inputs = {key: array[:1] for key, array in samples(name, "calib", options).items() if key != "labels"}
+    times = interleaved_medians({key: partial(run, inputs) for key, run in runners.items()}, options.rounds)
+    for key, seconds in times.items():
+        print(f"{name} {key}: {seconds * 1e3:.2f} ms at one thread, {seconds / times[options.recipes[0]]:.3f} times")
 
 
 def main() -> None:
-    steps = {step.__name__: step for step in (build, judge, time)}
+    steps = {step.__name__: step for step in (build, time)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="*", default=MODELS, metavar="MODEL", help=", ".join(MODELS))
+    parser.add_argument("names", nargs="*", default=MODELS, metavar="MODEL", help=f"default: {', '.join(MODELS)}")
     parser.add_argument("--models", type=Path, required=True, metavar="DIR", help="holds MODEL.onnx")
     parser.add_argument("--data", type=Path, required=True, metavar="DIR")
     parser.add_argument("--work", type=Path, default=Path("build/benchmarks"), metavar="DIR", help="keeps what is made")
     parser.add_argument("--step", action="append", choices=steps, help="may be repeated (default: all)")
-    parser.add_argument("--recipe", action="append", choices=RECIPES, help="may be repeated (default: w8a8 and minmax)")
+    parser.add_argument("--recipe", action="append", choices=RECIPES, help="may be repeated (default: minmax and w8a8)")
+    parser.add_argument("--judged", type=int, metavar="N", help="the most samples to judge on")
+    parser.add_argument("--simulate", action="store_true", help="judges the simulation, and compiles nothing")
     parser.add_argument("--rounds", type=int, default=10, help="turns that each file gets (default: 10)")
     options = parser.parse_args()
-    options.recipes = options.recipe or ["w8a8", "minmax"]
-    if unknown := [name for name in options.names if name not in MODELS]:
-        parser.error(f"no model {unknown[0]!r}; choose from {', '.join(MODELS)}")
+    options.recipes = options.recipe or ["minmax", "w8a8"]
     print(f"On {processor()[0]}")
-    try:
-        options.work.mkdir(parents=True, exist_ok=True)
-        for name in options.names:
-            for step in options.step or steps:
-                steps[step](name, options)
-    except (pyqpipe.Error, OSError, subprocess.CalledProcessError) as error:
-        sys.exit(str(error))
+    options.work.mkdir(parents=True, exist_ok=True)
+    for name in options.names:
+        for step in options.step or (["build"] if options.simulate else steps):
+            steps[step](name, options)
 
 
 if __name__ == "__main__":

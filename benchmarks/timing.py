@@ -1,5 +1,6 @@
 """Measures time and memory on a machine that is never quite idle."""
 
+import os
 import platform
 import statistics
 import subprocess
@@ -29,6 +30,11 @@ def interleaved_medians(calls: Mapping[str, Callable[[], object]], rounds: int, 
                 call()
                 times[name].append(time.perf_counter() - start)
     return {name: statistics.median(seconds) for name, seconds in times.items()}
+
+
+def cpu_seconds() -> float:
+    """Of this process, and of the children that have ended."""
+    return sum(os.times()[:4])
 
 
 def measure_command(command: Sequence[str | Path]) -> tuple[float, int]:

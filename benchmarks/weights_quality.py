@@ -27,7 +27,7 @@ import pyqpipe
 from timing import measure_command, processor
 
 ROWS = [
-    *(f"distilgpt2:{recipe}" for recipe in ("w8", "lut6", "w4", "w4+data")),
+    *(f"distilgpt2:{recipe}" for recipe in ("w8", "fp8", "lut6", "mxfp4", "w4", "w4+data")),
     *(f"resnet50:{recipe}" for recipe in ("w4", "w4+data", "lut4+data")),
 ]
 _TABLE, _HALF = {"method": "palettize", "bits": 4}, {"sparsity": 0.5}

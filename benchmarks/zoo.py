@@ -11,7 +11,9 @@ import json
 import logging
 import shutil
 import tempfile
-import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,12 +22,14 @@ import onnx
 
 import peers
 import pyqpipe
-from peers import ort, quantization
+from peers import quantization
 from pyqpipe.samples import read_samples
-from pyqpipe.simulation.metrics import Closeness
+from pyqpipe.simulation.metrics import Comparison
+from pyqpipe.simulation.onnx_runtime import Reference
+from pyqpipe.simulation.opened import Arrays
 from pyqpipe.support.files import writing
 from pyqpipe.support.tables import aligned
-from timing import interleaved_medians, processor
+from timing import cpu_seconds, interleaved_medians, processor
 from zoo_samples import ZOO, prepare
 
 RECIPES = ("w8a8", "w4")
@@ -62,6 +66,10 @@ def rival_w4(source: Path, out: Path, _: list[peers.Inputs]) -> None:
     onnx.save(quantizer.model.model, out)
 
 
+def _all_outputs(path: Path) -> Callable[[peers.Inputs], Arrays]:
+    return Reference(path, optimized=True, threads=1).run
+
+
 class Case:
     def __init__(self, name: str, recipe: str, options: argparse.Namespace) -> None:
         self.name, self.recipe, self.options, self.model = name, recipe, options, options.models / f"{name}.onnx"
@@ -76,45 +84,37 @@ class Case:
         return [batch.inputs for batch in read_samples(path, model.signature.inputs)]
 
     def build(self) -> None:
-        model, start = pyqpipe.load(self.model), time.perf_counter()
+        model, start = pyqpipe.load(self.model), cpu_seconds()
         calibration, judged = self.samples("calib", model), self.samples("eval", model)
         small = pyqpipe.compress(model, self.recipe, calibration if self.recipe == "w8a8" else None, check=False)
-        report = pyqpipe.validate(small, model, judged)
-        (target,), (compiled,) = report.targets, report.compiled
-        assert target.compiler and target.compression
-        compiled.save(self.vmfb)
-        print(
-            f"{self.name} {self.recipe}, in {time.perf_counter() - start:.0f} s\n{small.summary()}\n{report}",
-            flush=True,
-        )
-        kept = {} if peers.is_stale(self.theirs, self.model) else self.figures
-        self.figures = {
-            "passed": target.compiler.passed,
-            "size": self.vmfb.stat().st_size / self.model.stat().st_size,
-            "snr": min(output.snr for output in target.compression.outputs),
-            "rival": kept.get("rival") or self._build_rival(calibration, judged),
-        }
+        (compiled := pyqpipe.compile(small)).save(self.vmfb)
+        print(f"{self.name} {self.recipe}, in {cpu_seconds() - start:.0f} CPU seconds\n{small.summary()}", flush=True)
+        if self.options.validate:
+            print(pyqpipe.validate(small, model, judged), flush=True)
+        if peers.is_stale(self.theirs, self.model):
+            logging.disable(logging.WARNING)  # The quantizers tell of each tensor that they leave alone.
+            with writing(self.theirs) as (temporary,):
+                (rival_int8 if self.recipe == "w8a8" else rival_w4)(self.model, temporary, calibration)
+        expected = list(map(_all_outputs(self.model), judged))
 
-    def _build_rival(self, calibration: list[peers.Inputs], judged: list[peers.Inputs]) -> dict[str, float]:
-        logging.disable(logging.WARNING)  # The quantizers tell of each tensor that they leave alone.
-        with writing(self.theirs) as (temporary,):
-            (rival_int8 if self.recipe == "w8a8" else rival_w4)(self.model, temporary, calibration)
-        options, outputs = ort.SessionOptions(), [Closeness() for _ in ZOO[self.name].outputs]
-        options.intra_op_num_threads = 1
-        options.add_session_config_entry("session.x64quantprecision", str(int(peers.saturates())))
-        sessions = [ort.InferenceSession(path, options) for path in (self.theirs, self.model)]
-        for inputs in judged:
-            for closeness, *arrays in zip(outputs, *(each.run(None, inputs) for each in sessions), strict=True):
-                closeness.add(*arrays)
-        return {
-            "size": self.theirs.stat().st_size / self.model.stat().st_size,
-            "snr": min(each.snr for each in outputs),
+        def figures(path: Path, run: Callable[[peers.Inputs], Arrays]) -> dict[str, float]:
+            whole = Comparison()
+            for inputs, wanted in zip(judged, expected, strict=True):
+                whole.add(run(inputs), wanted)
+            return {"size": path.stat().st_size / self.model.stat().st_size, "snr": whole.snr}
+
+        self.figures = {
+            **figures(self.vmfb, pyqpipe.Session(compiled, threads=1).run),
+            "rival": figures(self.theirs, _all_outputs(self.theirs)),
+            "cures": Counter(cure.name for cure in (small.cures.chosen if small.cures else ())),
         }
 
     def time(self) -> None:
         compiled, threads = pyqpipe.Compiled(self.vmfb), self.options.threads
         inputs = self.samples("eval", compiled)[0]
         runners = {"ours": pyqpipe.Session(compiled, threads).run, "theirs": self.rival.start(threads)}
+        if self.recipe == "w8a8" and peers.saturates():
+            runners["saturating"] = replace(self.rival, exact_setting=False).start(threads)
         calls = {name: partial(run, inputs) for name, run in runners.items()}
         self.figures["seconds"] = interleaved_medians(calls, self.options.rounds, burst=2)
 
@@ -136,14 +136,11 @@ class Case:
         theirs, seconds = ours["rival"], list(ours.get("seconds", {}).values())
         return [
             self.name,
-            "passed" if ours["passed"] else "FAILED",
             f"{ours['size']:.1%} ({theirs['size']:.1%})",
             f"{ours['snr']:.1f} ({theirs['snr']:.1f})",
-            *(
-                [f"{seconds[0] * 1e3:.1f} ({seconds[1] * 1e3:.1f})", f"{seconds[0] / seconds[1]:.2f}"]
-                if seconds
-                else [""] * 2
-            ),
+            f"{seconds[0] * 1e3:.1f} ({seconds[1] * 1e3:.1f})" if seconds else "",
+            ", ".join(f"{seconds[0] / each:.2f}" for each in seconds[1:]),
+            ", ".join(f"{count} {name}" for name, count in ours["cures"].items()),
         ]
 
 
@@ -156,6 +153,7 @@ def main() -> None:
     parser.add_argument("--recipe", choices=RECIPES, action="append", help="default: both")
     parser.add_argument("--step", choices=("build", "time", "show"), action="append", help="default: all")
     parser.add_argument("--again", action="store_true", help="builds what is built already")
+    parser.add_argument("--validate", action="store_true", help="also prints each build's validation")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=7, help="turns that each contestant gets (default: 7)")
     options = parser.parse_args()
@@ -168,11 +166,11 @@ def main() -> None:
         for case in cases:
             case.run()
         print(
-            *aligned([[recipe, "against simulation", "size", "dB", "ms", "ratio"], *(case.row() for case in cases)]),
+            *aligned([[recipe, "size", "dB", "ms", "ratio", "cures"], *(case.row() for case in cases)]),
             sep="\n",
         )
         print(*(f"{case.name}: {case.figures['error']}\n" for case in cases if "error" in case.figures), sep="")
-    print(f"ONNX Runtime's figures are in brackets. {processor()[0]}")
+    print(f"ONNX Runtime's figures are in brackets. A second ratio is to its kernels that saturate. {processor()[0]}")
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 
 import pyqpipe
+from ocr_samples import rendered
 from peers import ort
 from pyqpipe.samples import read_samples
 from pyqpipe.session.signature import TensorSpec
@@ -18,6 +19,7 @@ from pyqpipe.support.files import writing
 
 TOKENS = 128
 COUNTS = {"calib": 16, "eval": 8}
+OCR = {"ocr-recognizer": 32, "ocr-detector": 16}  # samples in each split
 
 _VOICE = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 _RATE = 16000
@@ -48,12 +50,12 @@ ZOO = {
 }
 
 
-def _passages(data: Path, split: str) -> list[str]:
+def _passages(data: Path, split: str, count: int | None = None) -> list[str]:
     """Paragraphs of WikiText-2, some of which fill 128 tokens. The two splits come from its two halves."""
     lines = (data / "wikitext2/valid.txt").read_text(encoding="utf-8").replace("<unk>", "").splitlines()
     paragraphs = [" ".join(line.split()) for line in lines if len(line) > 300]
-    half = len(paragraphs) // 2
-    return paragraphs[half * (split == "calib") :][: half : half // COUNTS[split]][: COUNTS[split]]
+    half, count = len(paragraphs) // 2, count or COUNTS[split]
+    return paragraphs[half * (split == "calib") :][: half : half // count][:count]
 
 
 def _speech(texts: list[str], seconds: float) -> Iterator[np.ndarray]:
@@ -94,8 +96,12 @@ def _source(name: str, data: Path, split: str, folder: Path) -> object:
 
 def prepare(name: str, split: str, data: Path, folder: Path) -> Path:
     """The path of the samples in `folder`, which are written if they are not there yet."""
-    entry, path = ZOO[name], folder / f"{name}.{split}.npz"
-    if not path.exists():
+    path = folder / f"{name}.{split}.npz"
+    if not path.exists() and name in OCR:
+        with writing(path) as (temporary,):
+            np.savez(temporary, x=rendered(name, _passages(data, split, 32)[: OCR[name]], int(split == "eval")))
+    elif not path.exists():
+        entry = ZOO[name]
         names, dtype = (
             ([entry.input, "attention_mask"], "int64") if entry.input == "input_ids" else ([entry.input], "float32")
         )
