@@ -61,10 +61,12 @@ def _read(path: Path, notices: list[str], usage: Usage) -> list[Sentence]:
             rows = _cells(path, lines)
             if needs_pairs:
                 return [(where, cells, None) for where, cells in rows]
-            if usage.task == "classes" and rows and all(_is_pair(cells, usage.labels) for _, cells in rows):
+            tabbed = [cells for _, cells in rows if cells[1:]]
+            has_columns = usage.task == "classes" and 2 * len(tabbed) > len(rows)
+            if has_columns and not _has_labels(tabbed, usage.labels):
                 notices.append(f"Each line of {path} has a tab, and is read as a pair of texts.")
                 return [(where, cells, None) for where, cells in rows]
-            if suffix != ".tsv":
+            if suffix != ".tsv" and not has_columns:
                 if usage.task and lines and (empty := lines[-1][0] - len(lines)):
                     notices.append(f"Skipped {empty} empty line(s) in {path}, so there are fewer samples than lines.")
                 return [(f"{path}, line {number}", (_plain(line),), None) for number, line in lines]
@@ -85,8 +87,10 @@ def _class(label: object, names: list[str]) -> int | None:
     return class_of(label, names) if number is None else number
 
 
-def _is_pair(cells: tuple[str, ...], names: list[str]) -> bool:
-    return len(cells) == 2 and all(_class(cell, names) is None for cell in cells)
+def _has_labels(rows: list[tuple[str, ...]], names: list[str]) -> bool:
+    """Whether a column is mostly classes. One query such as 1984 is still a text."""
+    columns = zip(*rows, strict=False)
+    return any(2 * sum(_class(cell, names) is not None for cell in column) > len(rows) for column in columns)
 
 
 def _from_rows(

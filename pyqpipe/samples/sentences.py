@@ -47,6 +47,9 @@ class Sentences(RawSamples):
         rules = replace(rules, max_tokens=self.max_tokens or rules.max_tokens)
         inputs = TextInputs(specs, carried.tokenizer, rules, name)
         rows = spread(read_sentences(Path(self.path), notices, carried.usage), self.limit)
+        # Many rerankers do not say that they are one, but their samples do.
+        if carried.usage.task == "classes" and any(texts[1:] for _, texts, _ in rows):
+            rules = replace(rules, pairs=True)
         carried = replace(carried, usage=replace(carried.usage, text=rules))
         return prepare_sentences(rows, inputs, specs, carried, notices)
 
@@ -61,7 +64,7 @@ def prepare_sentences(
     for where, texts, _ in rows if carried.usage.text and carried.usage.text.pairs else ():
         if len(texts) != 2:
             raise Error(
-                f"{where} has {len(texts)} text(s), and the model judges pairs. Give a query, one tab and a passage on "
+                f"{where} has {len(texts)} text(s), where a pair is needed. Give a query, one tab and a passage on "
                 "each line, or a table with the columns `query` and `passage`."
             )
     return Prepared(rows, partial(_sample, inputs, length, notices), notices, carried)

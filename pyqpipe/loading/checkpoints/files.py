@@ -21,9 +21,14 @@ from qpipe_dialect.errors import Error
 HUB = "hf:"
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 MODULES, PREPROCESSOR = "modules.json", "preprocessor_config.json"
+# sentence-transformers takes the first of these that has settings. All but the first are of its early versions.
+TRANSFORMER_CONFIGS = tuple(
+    f"sentence_{kind}_config.json"
+    for kind in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+)
 _SMALL_FILES = (
     *(CONFIG, INDEX, "generation_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
-    *("chat_template.jinja", PREPROCESSOR, MODULES, "sentence_bert_config.json", "config_sentence_transformers.json"),
+    *("chat_template.jinja", PREPROCESSOR, MODULES, *TRANSFORMER_CONFIGS, "config_sentence_transformers.json"),
 )
 _ONNX_FILES = ("onnx/model.onnx", "model.onnx")
 _FLOATS = ("F32", "F16", "BF16")

@@ -7,7 +7,7 @@ from torch_mlir import ir
 
 from pyqpipe.loading.checkpoints import pooling
 from pyqpipe.loading.checkpoints.encoders import ENCODERS, HIDDEN, LOGITS, MASK, TYPES
-from pyqpipe.loading.checkpoints.files import MODULES, Checkpoint
+from pyqpipe.loading.checkpoints.files import MODULES, TRANSFORMER_CONFIGS, Checkpoint, read_json
 from pyqpipe.loading.checkpoints.pooling import VECTORS
 from pyqpipe.loading.checkpoints.programs import Values, extend
 from pyqpipe.loading.checkpoints.settings import Settings
@@ -43,7 +43,8 @@ class Task:
         self.modules = pooling.list_modules(checkpoint)
         self._whole = whole = checkpoint.settings("config_sentence_transformers.json")
         whole.choice("model_type", ("SentenceTransformer", "CrossEncoder"), "SentenceTransformer")
-        self._first = first = checkpoint.settings("sentence_bert_config.json")
+        found = (name for name in TRANSFORMER_CONFIGS if read_json(checkpoint.folder / name))
+        self._first = first = checkpoint.settings(next(found, TRANSFORMER_CONFIGS[0]))
         first.choice("transformer_task", ("feature-extraction", "sequence-classification"), "feature-extraction")
         first.choice("module_output_name", ("token_embeddings", "scores"), "scores")
         if first.get("modality_config") not in (None, *_PLAIN_CALLS):

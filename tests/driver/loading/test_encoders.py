@@ -107,6 +107,7 @@ def tokens(model, source):
         ({"tokenizer_config.json": {"model_max_length": 1e30}}, "the " * 200, ids_of("the " * 200, 160)),
         ({"tokenizer_config.json": {"max_len": 4, "truncation_side": "left"}}, "a b c", ids_of("b c")),
         ({"sentence_bert_config.json": {"max_seq_length": 4}}, "a b c", ids_of("a b")),
+        ({"sentence_roberta_config.json": {"max_seq_length": 4}}, "a b c", ids_of("a b")),
         (
             {"tokenizer_config.json": {"do_lower_case": False}, "sentence_bert_config.json": {"do_lower_case": True}},
             "A",
@@ -141,12 +142,12 @@ def test_the_rules_travel_and_files_give_pairs_and_named_labels(tmp_path):
         ("the\tcat\r\n\r\n", None),
         ('"the"\t"cat"', None),
         ("An export\n\nPassage;Query\ncat;the", None),
-        ("the\tcat\nthe cat", "line 2 has 1 text"),
+        ("the\tcat\nthe cat\na\tb", "line 2 has 1 text"),
         ("the\tcat\t0.5", "line 1 has 3 text"),
     ],
 )
-def test_a_reranker_reads_pairs_or_names_the_line(text, message, tmp_path):
-    named = {"activation_fn": "torch.nn.modules.activation.Sigmoid"}
+@pytest.mark.parametrize("named", [{"activation_fn": "torch.nn.modules.activation.Sigmoid"}, None])
+def test_a_reranker_reads_pairs_or_names_the_line(named, text, message, tmp_path):
     model = pyqpipe.load(Tiny("bert", "ForSequenceClassification", ["a"], sentence_transformers=named).write(tmp_path))
     (file := tmp_path / "pairs.txt").write_bytes(text.encode())
     if message:
@@ -154,6 +155,19 @@ def test_a_reranker_reads_pairs_or_names_the_line(text, message, tmp_path):
             tokens(model, file)
     else:
         assert tokens(model, file) == [ids_of("the") + ids_of("cat")[1:]]
+
+
+def test_a_classifiers_samples_say_whether_it_takes_pairs(tmp_path):
+    model, file = pyqpipe.load(Tiny("bert", "ForSequenceClassification").write(tmp_path)), tmp_path / "texts.txt"
+    file.write_text("yes\tcat\nthe\tcat\n")
+    assert tokens(model, file) == [ids_of(first) + ids_of("cat")[1:] for first in ("yes", "the")]
+    assert read_samples(file, model).prepared.carried.usage.text.pairs
+    file.write_text("the\tcat\na\n")
+    assert tokens(model, file) == [ids_of("the cat"), ids_of("a")]
+    assert not read_samples(file, model).prepared.carried.usage.text.pairs
+    file.write_text("the\tyes\ncat\t0\n")  # The labels must not become a part of the texts.
+    with pytest.raises(pyqpipe.Error, match="no column `sentence` or `text`"):
+        tokens(model, file)
 
 
 def listed(*kinds):
