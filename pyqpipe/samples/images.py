@@ -164,16 +164,16 @@ def _find_labels(folder: Path, files: list[Path], names: list[str], notices: lis
         return list(numbers)
     if all(len(file.relative_to(folder).parts) > 1 for file in files):
         classes = [file.relative_to(folder).parts[0] for file in files]
+        # Names come first: a model that was trained on the folders 1, 2 and 10 has them in the order 1, 10, 2.
+        named = {name: class_of(name, names) for name in sorted(set(classes))}
+        if not (unknown := [name for name, number in named.items() if number is None]):
+            return [named[name] for name in classes]
         if None not in (labels := [class_number(name) for name in classes]):
             return labels
-        if names:
-            named = {name: class_of(name, names) for name in dict.fromkeys(classes)}
-            if not (unknown := [name for name, number in named.items() if number is None]):
-                return [named[name] for name in classes]
-            if len(named) != len(names):
-                notices.append(f"The folders in {folder} give no labels: the model has no class {unknown[0]!r}.")
-                return [None] * len(files)
-        if len(places := {name: place for place, name in enumerate(sorted(set(classes)))}) > 1:
+        places = {name: place for place, name in enumerate(named)}
+        if names and (len(named) != len(names) or any(named[name] not in (None, places[name]) for name in named)):
+            notices.append(f"The folders in {folder} give no labels: the model has no class {unknown[0]!r}.")
+        elif len(places) > 1:
             notices.append(f"The {len(places)} folders in {folder} are taken as classes 0 and on, sorted by name.")
             return [places[name] for name in classes]
     return [None] * len(files)

@@ -11,6 +11,7 @@ from command_line import command
 from models import Net
 from pyqpipe.samples import read_samples
 from pyqpipe.session.signature import TensorSpec
+from pyqpipe.session.usage import Carried, Usage
 
 Image = pytest.importorskip("PIL.Image", reason="Pillow is not installed")
 pytest.importorskip("tokenizers", reason="tokenizers is not installed")
@@ -99,6 +100,21 @@ def test_labels_of_images(tmp_path, names, files, expected):
     _, labels, notices = read(save(tmp_path, *names), image(1, 3, 8, 8))
     assert labels == expected
     assert ("Ignored" in notices) == (expected is None)
+
+
+@pytest.mark.parametrize(
+    ("classes", "folders", "expected"),
+    [
+        (["1", "10", "2"], ["1", "2", "10"], [0, 2, 1]),
+        (["cat", "dog"], ["0", "1"], [0, 1]),
+        (["cat", "dog"], ["cats", "dog"], [0, 1]),
+        (["normal", "nsfw"], ["nsfw", "safe"], [None, None]),  # Sorted, they would be the wrong way round.
+    ],
+)
+def test_folders_go_by_the_models_own_classes(classes, folders, expected, tmp_path):
+    source = pyqpipe.Images(save(tmp_path, *(f"{name}/a.png" for name in folders)))
+    prepared = source.prepare([image(1, 3, 8, 8)], Carried(Usage(labels=classes)))
+    assert [label for _, _, label in prepared.sources] == expected
 
 
 def test_linked_folders_are_read_once(tmp_path):
