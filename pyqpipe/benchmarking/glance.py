@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
+import psutil
 
 from pyqpipe.benchmarking.timing import made_up, open_peer
 from pyqpipe.model import Model
@@ -41,6 +42,11 @@ class Glance:
         if self.onnx_runtime_ms is None:
             return f"{ours}. {self.remark}"
         return f"{ours}, {self.onnx_runtime_ms / self.median_ms:.1f} times as fast as the original in ONNX Runtime"
+
+
+def idle_cores() -> float:
+    """Threads that share a call wait for each other, so one that has no core slows it many times."""
+    return sum(1 - percent / 100 for percent in psutil.cpu_percent(_SECONDS / 5, percpu=True))
 
 
 def _generation(compiled: Compiled, longest: int, threads: int | None) -> Glance:

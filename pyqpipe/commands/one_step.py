@@ -73,7 +73,7 @@ def build(
     check_float: CheckFloat = True,
 ) -> None:
     """Compress, compile, validate and time a model. Exits with 1, and writes nothing, if validation fails."""
-    from pyqpipe.benchmarking.glance import glance
+    from pyqpipe.benchmarking.glance import glance, idle_cores
     from pyqpipe.commands import outcome
     from pyqpipe.commands.build import check_compiled_output, written_summary
     from pyqpipe.commands.choices import Pick, pick_recipes
@@ -128,7 +128,12 @@ def build(
 
     compiled.save(output)
     _step("Timing")
-    speed, carried = glance(compiled, loaded, [each.inputs for each in held_out], threads), Carried.of(small.attached)
+    idle, carried = idle_cores(), Carried.of(small.attached)
+    speed = glance(compiled, loaded, [each.inputs for each in held_out], threads)
+    if idle < speed.threads - 0.5:
+        notices.append(
+            f"only {idle:.1f} cores were idle for {speed.threads} thread(s), so the speed may be far too low"
+        )
     summary = written_summary(
         small, [output], (*compiled.notices, *notices, *(() if report is None else report.notices))
     )

@@ -19,7 +19,8 @@ def code_for(output: Path, carried: Carried, signature: Signature) -> list[str]:
         return [f'print("".join(pyqpipe.Generator({path}).generate({prompt}, max_tokens=64)))']
     if usage.task and (usage.images or (usage.text and carried.tokenizer)):
         inputs = '["one text", "another"]' if usage.text else '["photo.jpg"]'
-        inputs = '[("a query", "a passage")]' if usage.text and usage.text.pairs else inputs
+        if usage.text and usage.text.pairs:
+            inputs = '[("a query", "a passage")]' if len(usage.labels) == 1 else '[("one text", "another")]'
         if usage.task == "vectors":
             return [f"vectors = pyqpipe.Encoder({path}).encode({inputs})"]
         return [f"print(pyqpipe.Classifier({path}).{'scores' if len(usage.labels) == 1 else 'classify'}({inputs}))"]
@@ -31,7 +32,8 @@ def command_for(output: Path, carried: Carried) -> str:
     path, usage = shlex.quote(str(output)), carried.usage
     if carried.language and carried.tokenizer:
         return f'pyqpipe generate {path} "Hello"'
-    data = "photos/" if usage.images else "texts.txt" if carried.tokenizer else "inputs.npz"
+    texts = "pairs.txt" if usage.text and usage.text.pairs else "texts.txt"
+    data = "photos/" if usage.images else texts if carried.tokenizer else "inputs.npz"
     return f"pyqpipe run {path} --input {data}" + " -o outputs.npz" * (usage.task not in ("classes", "tags"))
 
 
@@ -45,10 +47,11 @@ def skips(summary: Summary) -> list[str]:
     """Counts, where `compress` lists the names."""
     counts = Counter((skip.kind, skip.reason) for skip in summary.skips)
     cures = Counter(cure.name for cure in summary.cures.chosen for _ in cure.nodes) if summary.cures else Counter()
-    return [f"Cured with {name}: {count} node{'s' * (count > 1)}" for name, count in cures.items()] + [
-        f"{SKIP_HEADS[kind]}: {count} {'weight' if kind == 'weight' else 'node'}{'s' * (count > 1)}, because {reason}"
-        for (kind, reason), count in counts.items()
-    ]
+    lines = [f"Cured with {name}: {count} node{'s' * (count > 1)}" for name, count in cures.items()]
+    for (kind, reason), count in counts.items():
+        things = ("weight" if kind == "weight" else "node") + ("s, each" if count > 1 else ",")
+        lines.append(f"{SKIP_HEADS[kind]}: {count} {things} because {reason}")
+    return lines
 
 
 def size(summary: Summary) -> str:

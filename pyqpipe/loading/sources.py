@@ -1,6 +1,7 @@
 """`load`: a model from ONNX, from PyTorch, from a checkpoint, or from the files that `Model.save` wrote."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -19,6 +20,8 @@ from qpipe_dialect.errors import Error
 
 Source = StrPath | onnx.ModelProto | Model
 Shapes = Mapping[str, Sequence[int]]
+
+_ON_THE_HUB = re.compile(r"(?:https?:/[^/]+/)?(\w[\w.-]*/[\w.-]+)(?<!\.onnx|\.mlir|\.vmfb)", re.IGNORECASE)
 
 
 def load(
@@ -51,6 +54,8 @@ def load(
         raise Error("example_inputs and dynamic_shapes are for PyTorch modules. Fix other models' sizes with shapes=.")
     if path and checkpoints.is_checkpoint(path):
         return checkpoints.read_checkpoint(path, shapes)
+    if path and not path.exists() and (name := _ON_THE_HUB.fullmatch(path.as_posix())):
+        raise Error(f"{source}: there is no such file. Check the path, or for a model on the hub, write hf:{name[1]}.")
     if path and path.suffix.lower() == ".vmfb":
         raise Error(f"{path} is already compiled. Give the .onnx or .mlir file that it was made from.")
     if isinstance(source, Model):

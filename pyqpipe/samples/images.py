@@ -98,6 +98,8 @@ class Images(RawSamples):
 
     def prepare(self, specs: Sequence[TensorSpec], carried: Carried = NOTHING) -> Prepared[Path]:
         own, notices = carried.usage.images, []
+        if carried.tokenizer:
+            raise Error(f"The model takes text, and {self} is read as images. Give a file of texts.")
         inputs = ImageInputs(specs, rules := self._rules(own))
         is_float = np.dtype(inputs.spec.dtype).kind == "f"
         unsaid = self.normalize is None and self.mean is None and self.std is None

@@ -40,6 +40,8 @@ class Sentences(RawSamples):
         if self.tokenizer is not None:
             file = path / "tokenizer.json" if (path := Path(self.tokenizer)).is_dir() else path
             name, carried = str(file), replace(carried, tokenizer=_read_tokenizer(file))
+        if carried.usage.images:
+            raise Error(f"{self} is text, and the model takes images. Give a folder of them.")
         if carried.tokenizer is None:
             raise Error(f"{self} is text, and the model has no tokenizer. Give arrays, or add --tokenizer FILE.")
         fixed = next((spec.shape[-1] for spec in specs if spec.shape and isinstance(spec.shape[-1], int)), None)
@@ -64,8 +66,8 @@ def prepare_sentences(
     for where, texts, _ in rows if carried.usage.text and carried.usage.text.pairs else ():
         if len(texts) != 2:
             raise Error(
-                f"{where} has {len(texts)} text(s), where a pair is needed. Give a query, one tab and a passage on "
-                "each line, or a table with the columns `query` and `passage`."
+                f"{where} has {len(texts)} text(s), where a pair is needed. Give two texts on each line, with one "
+                "tab between them, or a table with the columns `query` and `passage`."
             )
     return Prepared(rows, partial(_sample, inputs, length, notices), notices, carried)
 

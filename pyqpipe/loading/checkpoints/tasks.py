@@ -79,6 +79,13 @@ class Task:
         )
         return next((_ACTIVATIONS[each.choice(key, _ACTIVATIONS)] for each, key in places if each.get(key)), None)
 
+    def _judges_pairs(self, head: str) -> bool:
+        """A question and its passage; a reranker's query and passage; a premise and its hypothesis."""
+        if head != "ForSequenceClassification" and not self._named_activation():
+            return head == "ForQuestionAnswering"
+        labels = read_labels(self._config)
+        return bool(self._named_activation() and len(labels) == 1) or "entailment" in map(str.lower, labels)
+
     def text_rules(self, head: str) -> TextRules:
         prompts, default = self._whole.get("prompts") or {}, self._whole.get("default_prompt_name")
         if not isinstance(prompts, dict) or not all(isinstance(each, str | None) for each in prompts.values()):
@@ -88,8 +95,7 @@ class Task:
         return TextRules(
             self.longest(),
             pads=self._config.get("model_type") in ENCODERS,
-            pairs=head == "ForQuestionAnswering"
-            or bool(self._named_activation() and len(read_labels(self._config)) == 1),
+            pairs=self._judges_pairs(head),
             types=not isinstance(names, list) or TYPES in names,
             prompts=prompts,
             prompt="" if default is None else prompts[self._whole.choice("default_prompt_name", prompts)],

@@ -92,7 +92,7 @@ class Batcher:
         if (texts := as_texts(item)) is None:
             raise Error(f"Input {number} is {repr(item)[:40]}. This model takes a text, or a pair of texts.")
         if len(texts) == 1 and self.usage.text and self.usage.text.pairs:
-            raise Error(f"Input {number} is one text, and this model judges pairs. Give [(query, passage), ...].")
+            raise Error(f"Input {number} is one text, and this model judges pairs. Give [(first, second), ...].")
         return texts
 
     def _filled(self, rows: list[Any]) -> list[Any]:

@@ -39,7 +39,8 @@ def sentences(tmp_path_factory):
     files["config_sentence_transformers.json"] = {"prompts": {"query": "query: "}}
     folder = TINY.write(tmp_path_factory.mktemp("sentences"), files)
     (folder / "texts.txt").write_text("\n".join(TEXTS))
-    return folder, built(folder, "--data", folder / "texts.txt", "--recipe", "float", "--threads", 1).out
+    with mock.patch("psutil.cpu_percent", return_value=[90, 80]):
+        return folder, built(folder, "--data", folder / "texts.txt", "--recipe", "float", "--threads", 1).out
 
 
 def test_it_ends_with_code_that_runs_and_needs_no_compiler(sentences):
@@ -48,6 +49,7 @@ def test_it_ends_with_code_that_runs_and_needs_no_compiler(sentences):
         *("Recipe", "Size", "Speed", "To float", "Run it", "Python")
     ]
     assert "cosine 1.00000" in sentences[1] and "top-1" not in sentences[1] and "ONNX Runtime" in sentences[1]
+    assert "only 0.3 cores were idle" in sentences[1]
     checks = [
         f"import sys; assert vectors.shape == (2, {WIDTH})",
         "assert not {'torch_mlir', 'onnx', 'onnxruntime', 'torch', 'iree.compiler', 'rich'} & sys.modules.keys()",
@@ -75,6 +77,14 @@ def test_bad_texts_and_the_wrong_class_are_named(sentences):
     ):
         with pytest.raises(pyqpipe.Error, match=message):
             call()
+
+
+def test_a_newcomers_slips_get_the_remedy(sentences, photos, tmp_path):
+    for name in "owner/model-v1.5", "https://example.org/owner/model-v1.5":
+        assert "write hf:owner/model-v1.5." in command("build", name, "-o", tmp_path / "out.vmfb").err
+    assert "hf:" not in command("build", "models/lost.onnx", "-o", tmp_path / "out.vmfb").err
+    assert "takes images" in command("run", photos[0] / "model.vmfb", "--input", sentences[0] / "texts.txt").err
+    assert "takes text" in command("run", sentences[0] / "model.vmfb", "--input", photos[0] / "photos").err
 
 
 def test_run_and_validate_take_text_with_no_flags(sentences, tmp_path):

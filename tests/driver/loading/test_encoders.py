@@ -124,6 +124,23 @@ def test_texts_are_read_as_the_checkpoint_says(files, text, expected, tmp_path):
     assert tokens(pyqpipe.load(Tiny().write(tmp_path, modules() | files)), [text]) == [expected]
 
 
+def test_robertas_tokenizer_is_made_from_its_merges(tmp_path):
+    words = ["<s>", "<pad>", "</s>", "<unk>", "a", "b", "ab", "Ġ", "Ġab", "<mask>", "#", "##"]
+    files = {"vocab.json": {word: at for at, word in enumerate(words)}}
+    files["special_tokens_map.json"] = {"mask_token": {"content": "<mask>", "lstrip": True}}
+    files["tokenizer_config.json"] = {"mask_token": "<mask>"}
+    Tiny("roberta", "ForSequenceClassification").write(tmp_path, files)
+    (tmp_path / "merges.txt").write_text("#version: 0.2\n# #\na b\nĠ ab\n", "utf-8")
+    expected = [[0, 6, 8, 4, 9, 11, 2], [0, 4, 2, 2, 5, 2]]
+    assert tokens(pyqpipe.load(tmp_path), ["ab aba <mask>##", ("a", "b")]) == expected
+
+
+def test_a_model_of_entailment_takes_only_pairs(tmp_path):
+    model = pyqpipe.load(Tiny("bert", "ForSequenceClassification", ["ENTAILMENT", "NEUTRAL"]).write(tmp_path))
+    with pytest.raises(pyqpipe.Error, match="a pair is needed"):
+        tokens(model, ["the cat"])
+
+
 def test_the_rules_travel_and_files_give_pairs_and_named_labels(tmp_path):
     pyqpipe.load(Tiny("bert", "ForSequenceClassification").write(tmp_path / "in")).save(tmp_path / "model.mlir")
     model = pyqpipe.load(tmp_path / "model.mlir")
