@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 
 from pyqpipe.samples.label_files import read_by_name
-from pyqpipe.samples.raw import Prepared, RawSamples, check_count, class_of, spread
-from pyqpipe.samples.rows import class_number
+from pyqpipe.samples.raw import Prepared, RawSamples, check_count, classes_of, spread
 from pyqpipe.samples.sources import IMAGE_SUFFIXES, natural_order, read_labels, skipped
 from pyqpipe.session.answering.images import ImageInputs, pair
 from pyqpipe.session.signature import TensorSpec
@@ -159,19 +158,16 @@ def _find_labels(folder: Path, files: list[Path], names: list[str], notices: lis
     present = {each.name.lower(): each for each in sorted(folder.glob("[lL]*")) if each.is_file()}
     listed = next((present[name] for name in _LABEL_FILES if name in present), None)
     if listed and (listed.suffix.lower() in (".csv", ".tsv") or _names_images(listed)):
-        return read_by_name(listed, files, notices) or [None] * len(files)
+        return read_by_name(listed, files, notices, names) or [None] * len(files)
     if listed:
         if (numbers := read_labels(listed)).shape != (len(files),):
             raise Error(f"{listed} has {numbers.size} labels for {len(files)} images. Give one for each.")
         return list(numbers)
     if all(len(file.relative_to(folder).parts) > 1 for file in files):
         classes = [file.relative_to(folder).parts[0] for file in files]
-        # Names come first: a model that was trained on the folders 1, 2 and 10 has them in the order 1, 10, 2.
-        named = {name: class_of(name, names) for name in sorted(set(classes))}
+        named = classes_of(sorted(set(classes)), names, notices)
         if not (unknown := [name for name, number in named.items() if number is None]):
             return [named[name] for name in classes]
-        if None not in (labels := [class_number(name) for name in classes]):
-            return labels
         places = {name: place for place, name in enumerate(named)}
         if names and (len(named) != len(names) or any(named[name] not in (None, places[name]) for name in named)):
             notices.append(f"The folders in {folder} give no labels: the model has no class {unknown[0]!r}.")

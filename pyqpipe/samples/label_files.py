@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path, PurePosixPath
 
+from pyqpipe.samples.raw import classes_of
 from pyqpipe.samples.rows import (
     SURPLUS,
     Row,
@@ -106,7 +107,9 @@ def _columns(rows: list[Row], names: list[str]) -> tuple[str, str]:
     return files, label
 
 
-def read_by_name(table: Path, images: Sequence[Path], notices: list[str]) -> list[int] | None:
+def read_by_name(
+    table: Path, images: Sequence[Path], notices: list[str], classes: Sequence[str] = ()
+) -> list[int] | None:
     """A label for each of the images, which lie in the table's folder; or none, with a notice of the cause."""
     rows = read_table(table, (*LABEL_COLUMNS, *_FILE_COLUMNS), notices, unnamed=True)
     if all(list(row) == ["0"] for _, row in rows):  # `cat.png 2`, as ImageNet's lists have it
@@ -115,8 +118,9 @@ def read_by_name(table: Path, images: Sequence[Path], notices: list[str]) -> lis
     try:
         files, label = _columns(rows, names)
         found = _rows_of(names, table.parent.resolve().name, rows, files)
+        known = classes_of((row.get(label, "") for own in found for _, row in own), classes, notices)
         for name, own in zip(names, found, strict=True):
-            numbers = {class_number(row.get(label)): (line, row.get(label, "")) for line, row in own}
+            numbers = {known[row.get(label, "")]: (line, row.get(label, "")) for line, row in own}
             if not numbers:
                 raise Error(f"no row's file is {name!r}. Add one, or remove that image")
             if None in numbers:

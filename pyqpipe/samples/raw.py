@@ -1,10 +1,11 @@
 """What images and sentences share: files that become arrays once the model's inputs are known."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+from pyqpipe.samples.rows import class_number
 from pyqpipe.session.signature import TensorSpec
 from pyqpipe.session.usage import NOTHING, Carried
 from pyqpipe.support.files import StrPath
@@ -57,6 +58,20 @@ def class_of(name: object, labels: Sequence[str]) -> int | None:
     exact = [at for at, label in enumerate(labels) if folded(label) == wanted]
     found = exact or [at for at, label in enumerate(labels) if wanted in map(folded, label.split(","))]
     return found[0] if len(found) == 1 else None
+
+
+def classes_of(given: Iterable[object], labels: Sequence[str], notices: list[str]) -> dict[str, int | None]:
+    """By the text of each, which is a class's number or its name.
+
+    Numbers are names if all are: a model that was trained on the folders 1, 2 and 10 has them as 1, 10, 2.
+    """
+    numbers = {text: class_number(text) for text in map(str, given)}
+    if any(class_of(text, labels) is None for text in numbers):
+        return {text: class_of(text, labels) if number is None else number for text, number in numbers.items()}
+    named = {text: class_of(text, labels) for text in numbers}
+    if moved := [text for text, number in numbers.items() if number not in (None, named[text])]:
+        notices.append(f"The labels are taken as the model's names, so {moved[0]} is its class {named[moved[0]]}.")
+    return named
 
 
 def check_count(name: str, count: object) -> None:

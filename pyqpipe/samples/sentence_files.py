@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pyqpipe.samples.label_files import first_column
-from pyqpipe.samples.raw import class_of
+from pyqpipe.samples.raw import classes_of
 from pyqpipe.samples.rows import (
     SURPLUS,
     Row,
-    class_number,
     column_name,
     has_header,
     lines_of,
@@ -29,6 +28,7 @@ _USUAL_PAIRS = (
 _QUERIES = ("query", "passage"), ("query", "document")
 _COLUMNS = (*_USUAL_PAIRS, ("sentence",), ("text",), *_QUERIES)
 _PAIRS = (*_USUAL_PAIRS, *_QUERIES, ("query", "text"), ("question", "answer"))  # for a model that takes only pairs
+_ENOUGH = 50  # lines, to tell labels from texts
 
 Sentence = tuple[str, tuple[str, ...], int | None]  # where it is, its one or two texts, and its label
 
@@ -41,6 +41,8 @@ def _plain(text: str) -> str:
 def read_sentences(path: Path, notices: list[str], usage: Usage = NOTHING.usage) -> list[Sentence]:
     """`usage` is that of the model, which may name its classes, or take no pairs."""
     sentences = _read(path, notices, usage)
+    if usage.task == "classes" and len(usage.labels) == 1 and not any(texts[1:] for _, texts, _ in sentences):
+        notices.append(f"{path} has no pairs. If the model is a reranker, put a tab between each query and passage.")
     if usage.task == "vectors" and any(len(texts) == 2 for _, texts, _ in sentences):
         notices.append(f"{path} has pairs, and the model encodes one text at a time, so each pair gives two samples.")
         return [(where, (text,), None) for where, texts, _ in sentences for text in texts]
@@ -81,16 +83,11 @@ def _cells(path: Path, lines: list[tuple[int, str]]) -> list[tuple[str, tuple[st
     return rows
 
 
-def _class(label: object, names: list[str]) -> int | None:
-    """A model whose classes are called 1 to 5 still has them numbered from 0."""
-    number = class_number(label)
-    return class_of(label, names) if number is None else number
-
-
 def _has_labels(rows: list[tuple[str, ...]], names: list[str]) -> bool:
     """Whether a column is mostly classes. One query such as 1984 is still a text."""
-    columns = zip(*rows, strict=False)
-    return any(2 * sum(_class(cell, names) is not None for cell in column) > len(rows) for column in columns)
+    known = classes_of((cell for cells in rows[:_ENOUGH] for cell in cells), names, [])
+    columns = zip(*rows[:_ENOUGH], strict=False)
+    return any(2 * sum(known[cell] is not None for cell in column) > len(column) for column in columns)
 
 
 def _from_rows(
@@ -106,9 +103,10 @@ def _from_rows(
         raise Error(f"{path} has no {wanted}, only {found}. Name one so in its first line.")
     label = first_column(rows, ("label", "labels")) or "label"
     sentences: list[Sentence] = []
-    unlabelled = None
-    for number, row in without_total(path, rows, label, notices):
-        value, where = _class(row.get(label), names), f"{path}, line {number}"
+    unlabelled, rows = None, without_total(path, rows, label, notices)
+    known = classes_of((row.get(label) for _, row in rows), names, notices)
+    for number, row in rows:
+        value, where = known[str(row.get(label))], f"{path}, line {number}"
         if not all(isinstance(row.get(name), str) for name in columns):
             raise Error(f"{where}, has no text under `{'` and `'.join(columns)}`. Mend or remove that line.")
         if row.get(SURPLUS) is True and (value is None or present[-1] != label):

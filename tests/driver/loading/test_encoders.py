@@ -135,6 +135,15 @@ def test_robertas_tokenizer_is_made_from_its_merges(tmp_path):
     assert tokens(pyqpipe.load(tmp_path), ["ab aba <mask>##", ("a", "b")]) == expected
 
 
+@pytest.mark.parametrize("labels", ["13", "02"])
+def test_classes_that_are_called_1_to_3(labels, tmp_path):
+    model = pyqpipe.load(Tiny("bert", "ForSequenceClassification", "123").write(tmp_path))
+    (tmp_path / "stars.csv").write_text("text,label\n" + "".join(f"cat,{label}\n" for label in labels))
+    samples = read_samples(tmp_path / "stars.csv", model)
+    assert [batch.labels.item() for batch in samples] == [0, 2]
+    assert bool(samples.notices) == ("0" not in labels)
+
+
 def test_a_model_of_entailment_takes_only_pairs(tmp_path):
     model = pyqpipe.load(Tiny("bert", "ForSequenceClassification", ["ENTAILMENT", "NEUTRAL"]).write(tmp_path))
     with pytest.raises(pyqpipe.Error, match="a pair is needed"):

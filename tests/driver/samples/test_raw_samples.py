@@ -117,6 +117,12 @@ def test_folders_go_by_the_models_own_classes(classes, folders, expected, tmp_pa
     assert [label for _, _, label in prepared.sources] == expected
 
 
+def test_a_table_may_name_the_models_classes(tmp_path):
+    (save(tmp_path, "a.png", "b.png") / "labels.csv").write_text("file,label\na.png,Dog\nb.png,cat\n")
+    prepared = pyqpipe.Images(tmp_path).prepare([image(1, 3, 8, 8)], Carried(Usage(labels=["cat", "dog"])))
+    assert [label for _, _, label in prepared.sources] == [1, 0]
+
+
 def test_linked_folders_are_read_once(tmp_path):
     save(tmp_path, "photos/a.png", "elsewhere/b.png")
     (tmp_path / "photos/more").symlink_to(tmp_path / "elsewhere")
