@@ -7,13 +7,13 @@ calibrates on other sentences. Files that are already in the work folder are kep
 
 sentence-transformers runs on PyTorch, and on the int8 models that its other back ends use: ONNX Runtime's dynamic one
 and OpenVINO's static one. Those take the place of its PyTorch module, so that it tokenizes, batches and pools for all.
-A pilot on a tenth of the texts picks each one's batch size, and leaves out those that take twice the best one's time.
+A pilot picks each one's batch size. Since a machine's speed drifts, the tools take turns on tenths of the texts, which
+are cut by their length in characters, as sentence-transformers sorts them.
 """
 
 import argparse
 import csv
 import os
-import statistics
 import subprocess
 import sys
 import time
@@ -35,7 +35,7 @@ import pyqpipe
 from timing import processor
 
 NAME, EXPORT = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
-COUNT, BATCHES = 2000, (8, 32, 128)
+COUNT, PARTS, BATCHES = 2000, 10, (8, 32)
 INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 
 Encode = Callable[[list[str]], np.ndarray]
@@ -81,7 +81,7 @@ def prepare(options: argparse.Namespace, calibration: list[str], texts: list[str
     if not (dynamic := work / "dynamic.onnx").exists():
         peers.quantize_dynamic(source, dynamic)
     found = [
-        peers.Peer("ONNX Runtime int8", dynamic, peers.saturates(), disabled_optimizers=("MatMulAddFusion",)),
+        peers.Peer("ONNX Runtime int8", dynamic, disabled_optimizers=("MatMulAddFusion",)),
         other_peers.openvino_int8(source, samples, work, transformer=True),
     ]
     if not (saved := work / f"float-{options.paragraphs}.npy").exists():
@@ -97,19 +97,17 @@ def prepare(options: argparse.Namespace, calibration: list[str], texts: list[str
 def race(file: Path, found: list[peers.Peer], texts: list[str], threads: int, rounds: int) -> None:
     torch.set_num_threads(threads)
     models = {"PyTorch float32": on_back_end(None)} | {peer.name: on_back_end(peer.start(threads)) for peer in found}
-    pilots = {}
+    ordered, size = sorted(texts, key=len), len(texts) // PARTS
+    parts = [ordered[start : start + size] for start in range(0, len(texts), size)]
+    pilot = [text for part in parts for text in part[size // 2 :][: max(BATCHES)]]
+    calls: dict[str, Encode] = {"pyqpipe": pyqpipe.Encoder(file, threads).encode}
     for name, model in models.items():
         model.encode(texts[:4])
-        pilots[name] = min((seconds(partial(model.encode, batch_size=size), texts[::10]), size) for size in BATCHES)
-        print(f"  pilot: {name} takes {pilots[name][0]:.2f} s in batches of {pilots[name][1]}", flush=True)
-    calls: dict[str, Encode] = {"pyqpipe": pyqpipe.Encoder(file, threads).encode}
-    for name, (taken, size) in pilots.items():
-        if taken < 2 * min(pilots.values())[0]:
-            calls[name] = partial(models[name].encode, batch_size=size)
-    times = [{name: seconds(call, texts) for name, call in calls.items()} for _ in range(rounds)]
-    medians = {name: statistics.median(turn[name] for turn in times) for name in calls}
-    for name, median in medians.items():
-        print(f"{threads} thread(s), {name}: {median:.2f} s, {median / medians['pyqpipe']:.2f} times pyqpipe's time")
+        rows = min(BATCHES, key=lambda rows: seconds(partial(model.encode, batch_size=rows), pilot))
+        calls[f"{name} in batches of {rows}"] = partial(model.encode, batch_size=rows)
+    totals = np.sum([[seconds(call, part) for call in calls.values()] for part in parts * rounds], 0) / rounds
+    for name, total in zip(calls, totals, strict=True):
+        print(f"{threads} thread(s), {name}: {total:.1f} s, {total / totals[0]:.2f} times pyqpipe's time", flush=True)
 
 
 def main() -> None:
@@ -118,7 +116,7 @@ def main() -> None:
     parser.add_argument("--work", type=Path, required=True)
     parser.add_argument("--threads", type=int, nargs="*", default=[1, 2])
     parser.add_argument("--paragraphs", type=int, default=200)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--closeness", action=argparse.BooleanOptionalAction, default=True)
     options = parser.parse_args()
     calibration, texts = read_texts(options.data, options.paragraphs)
