@@ -84,6 +84,11 @@ class Batcher:
         while chunk := list(itertools.islice(numbered, size)):
             if self.texts:
                 tokens = self.texts.tokenize([self._checked(*each) for each in chunk], prompt)
+                most = self.texts.longest
+                full = (number for (number, _), each in zip(chunk, tokens, strict=True) if len(each.ids) == most)
+                if self.usage.task == "tags" and (first := next(full, None)) is not None:
+                    notice = f"Input {first} fills the model's {most} tokens, and any more get no tags. Split it."
+                    warnings.warn(notice, stacklevel=3)
                 yield from self._text_rows(self.texts, tokens, output)
             elif self.images:
                 yield from self._image_rows(self.images, [item for _, item in chunk], output)

@@ -214,6 +214,8 @@ def test_a_tagger_with_relative_positions(tmp_path):
     for text, tags in zip(texts, pyqpipe.Classifier(tmp_path / "model.vmfb").classify(texts), strict=True):
         rows = zip(ids_of(text), tiny(ids_of(text)), strict=True)
         assert [tag[:2] for tag in tags] == [(WORDS[token], tiny.labels[row.argmax()]) for token, row in rows][1:-1]
+    with pytest.warns(UserWarning, match="Input 1 fills the model's 150 tokens"):
+        assert len(pyqpipe.Classifier(tmp_path / "model.vmfb").classify(["a", "cat " * 200])[1]) == 148
     (tmp_path / "one.txt").write_text("the cat")
     labels = [tiny.labels[row.argmax()] for row in tiny(ids_of("the cat"))]
     assert (
