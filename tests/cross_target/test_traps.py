@@ -180,6 +180,18 @@ def test_widened_operands_of_a_batch_of_products_are_right_on_vulkan():
         np.testing.assert_array_equal(result, inputs["a"] @ inputs["b"])
 
 
+def test_a_sum_over_a_leading_axis_is_broadcast_rightly_on_vulkan():
+    need("vulkan:generic")
+    net = Net()
+    x, y, z = (net.input(name, [7, 100]) for name in "xyz")
+    by_product = net.Div(y, net.MatMul(net.input("v", [1, 7]), y))
+    model = net.model(net.Softmax(x, axis=0), by_product, net.Div(z, net.Einsum(z, z, equation="ij,ij->j")))
+    inputs = {name: abs(array) for name, array in random_inputs(model, 1)[0].items()}
+    actual = pyqpipe.Session(pyqpipe.compile(model, "vulkan:generic")).run(inputs)
+    for name, expected in run_onnx(model, inputs).items():
+        np.testing.assert_allclose(actual[name], expected, 1e-5, err_msg=name)
+
+
 @pytest.mark.long
 def test_branches_of_free_sizes_keep_to_their_own_memory_on_vulkan():
     need("vulkan")

@@ -1,10 +1,15 @@
-"""Keeps IREE from computing a product's operands inside the product's kernel, which on Vulkan gives wrong sums."""
+"""Keeps IREE from the fusions that give wrong answers on Vulkan.
+
+It must not compute a product's operands inside the product's kernel. Nor may it broadcast a reduction's result inside
+the reduction's kernel, where threads would read each other's sums with no barrier.
+"""
 
 from dataclasses import dataclass
 
 from torch_mlir import ir
 from torch_mlir.dialects import linalg, tensor
 
+from qpipe_dialect.tensors import shape_of
 from qpipe_passes import onnx_ops
 from qpipe_passes.base import Pass
 from qpipe_passes.graph import before, producer
@@ -25,14 +30,28 @@ def _is_computed_from_tensors(value: ir.Value) -> bool:
 
 def _cloned(value: ir.Value) -> ir.Value:
     """IREE fuses nothing across a clone, and then drops it."""
+    if not isinstance(value.type, ir.RankedTensorType):
+        return Tensor.like(_cloned(Tensor.of(value).value), value).to_graph(value)
     sizes = [tensor.dim(value, index(axis).value) for axis, size in enumerate(value.type.shape) if size < 0]
     return iree_ops.create("flow.tensor.clone", [value, *sizes], [value.type]).result
 
 
-def _is_product(op: ir.OpView) -> bool:
+def _reduces(op: ir.OpView) -> bool:
     if isinstance(op, linalg.GenericOp):
-        return len(op.operands) == 3 and "reduction" in str(op.attributes["iterator_types"])
+        return "reduction" in str(op.attributes["iterator_types"])
     return isinstance(op, onnx_ops.MatMul)
+
+
+def _is_product(op: ir.OpView) -> bool:
+    return _reduces(op) and (isinstance(op, onnx_ops.MatMul) or len(op.operands) == 3)
+
+
+def _multiplies_matrices(op: ir.OpView) -> bool:
+    """Of a product. With a vector, or an operand that runs over all loops, IREE takes it for a plain reduction."""
+    if isinstance(op, onnx_ops.MatMul):
+        return 1 not in shape_of(op.results[0])[-2:]
+    loops, result = len(op.attributes["iterator_types"]), op.results[0].type.shape
+    return 1 not in result[-2:] and all(each.type.rank < loops for each in op.operands)
 
 
 @dataclass(frozen=True)
@@ -42,10 +61,13 @@ class SeparateOperands(Pass):
     def __call__(self, program: Program) -> None:
         for op in filter(_is_product, program.all_ops()):
             for slot, value in enumerate(list(op.operands)[:2]):
-                if not _is_computed_from_tensors(value):
-                    continue
-                with before(op):
-                    if isinstance(op, linalg.GenericOp):
+                if _is_computed_from_tensors(value):
+                    with before(op):
                         op.operands[slot] = _cloned(value)
-                    else:
-                        op.operands[slot] = Tensor.like(_cloned(Tensor.of(value).value), value).to_graph(value)
+        for op in list(filter(_reduces, program.all_ops())):
+            for result in () if _is_product(op) and _multiplies_matrices(op) else op.results:
+                uses = [(use.owner, use.operand_number) for use in result.uses]
+                with op.location, ir.InsertionPoint.after(op):
+                    clone = _cloned(result)
+                for user, slot in uses:
+                    user.operands[slot] = clone
