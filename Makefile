@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 DEMO := build/demo
+GPU_PYTHON ?= 3.12
 
-.PHONY: demo test test-long test-matrix test-nodes op-table reference tutorial test-random test-random-presets arm-runtime stress mypy-linux mypy-win32 mypy-darwin
+.PHONY: demo test test-long test-matrix test-nodes op-table reference tutorial test-random test-random-presets arm-runtime stress gpu-bundle mypy-linux mypy-win32 mypy-darwin
 
 demo: .venv/demo.installed
 	$(BIN)/python samples/digits.py $(DEMO)
@@ -57,6 +58,14 @@ test-random-presets: .venv/dev.installed
 # An hour of all that a server does to its sessions. `make stress STRESS='--seconds 600 --seed 1'` changes it.
 stress: .venv/dev.installed
 	PYTHONPATH=tests $(BIN)/python -m stress.watchdog $(STRESS)
+
+# A folder that checks and times all of CUDA and Vulkan on another machine, whose Python is GPU_PYTHON.
+gpu-bundle: .venv/dev.installed .venv/torch.installed
+	rm -rf build/gpu-bundle
+	$(BIN)/pip download --quiet --no-deps --only-binary :all: --platform manylinux_2_28_x86_64 \
+		--python-version $(GPU_PYTHON) --dest build/gpu-bundle/wheels ml_dtypes \
+		"$$($(BIN)/pip freeze | grep -i '^iree.base.runtime==')"
+	PYTHONPATH=tests $(BIN)/python benchmarks/gpu.py --out build/gpu-bundle $(OPTIONS)
 
 # IREE's runtime for Arm, which qemu-user runs.
 arm-runtime: .venv/dev.installed

@@ -1,0 +1,1 @@
+"""The program inside the bundle that `benchmarks/gpu.py` writes. Only `networks` and `pytorch` need PyTorch."""
