@@ -155,6 +155,8 @@ def _library(name: str, format: str) -> ir.OpView:
     with ir.InsertionPoint(executable.regions[0].blocks.append()):
         target = ir.Attribute.parse(f'#hal.executable.target<"llvm-cpu", "{format}", {{}}>')
         variant = iree_ops.create("hal.executable.variant", regions=1, sym_name=_VARIANT, target=target)
+        # IREE merges executables that look alike but for their names, and it sees these without their code.
+        variant.attributes["qpipe.library"] = ir.StringAttr.get(name)
         iree_ops.create("hal.executable_end")
     with ir.InsertionPoint(variant.regions[0].blocks.append()):
         code = builtin.ModuleOp()

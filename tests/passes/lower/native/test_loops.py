@@ -1,6 +1,7 @@
 """pyqpipe's own loops against ONNX Runtime, at sizes on either side of each vector, run and block."""
 
 import functools
+import zipfile
 
 import numpy as np
 import onnx
@@ -9,6 +10,7 @@ import pytest
 import pyqpipe
 from conformance import oracle
 from devices import need
+from models import Net, random_inputs, run_onnx
 from pyqpipe.compiler import building
 from qpipe_passes.lower.native import library
 
@@ -111,3 +113,11 @@ def test_a_kernel_that_iree_drops_leaves_the_others_their_places(monkeypatch):
     text = "(float[2] x) => (float[2] a, float[2] b, float[2] c) { a = Exp(x) b = Neg(x) c = Abs(x) }"
     outputs = pyqpipe.Session(pyqpipe.compile(onnx.parser.parse_model(HEAD + text))).run({"x": np.float32([1, -2])})
     assert [each.tolist() for each in outputs.values()] == [[1, -2], [-1, 2], [1, 2]]
+
+
+def test_libraries_whose_entry_points_look_alike_keep_their_own_code():
+    net = Net()
+    proto = net.model(*(net.Add(x := net.input(f"x{size}", [size]), net.Abs(x)) for size in range(2, 18)))
+    compiled, (inputs,) = pyqpipe.compile(proto), random_inputs(proto, 1)
+    assert sum(name.startswith("kernels_") for name in zipfile.ZipFile(compiled.path).namelist()) == 2
+    np.testing.assert_equal(pyqpipe.Session(compiled, 1).run(inputs), run_onnx(proto, inputs))
