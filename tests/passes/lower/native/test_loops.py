@@ -117,7 +117,7 @@ def test_a_kernel_that_iree_drops_leaves_the_others_their_places(monkeypatch):
 
 def test_libraries_whose_entry_points_look_alike_keep_their_own_code():
     net = Net()
-    proto = net.model(*(net.Add(x := net.input(f"x{size}", [size]), net.Abs(x)) for size in range(2, 18)))
+    proto = net.model(*(net.Add(x := net.input(f"x{size}", [size]), net.Abs(x)) for size in range(2, 25)))
     compiled, (inputs,) = pyqpipe.compile(proto), random_inputs(proto, 1)
-    assert sum(name.startswith("kernels_") for name in zipfile.ZipFile(compiled.path).namelist()) == 2
+    assert sum(name.startswith("kernels_") for name in zipfile.ZipFile(compiled.path).namelist()) == 3
     np.testing.assert_equal(pyqpipe.Session(compiled, 1).run(inputs), run_onnx(proto, inputs))
