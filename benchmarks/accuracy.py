@@ -22,16 +22,14 @@ from pyqpipe.samples import read_samples
 from pyqpipe.simulation.measures import tallies_for
 from pyqpipe.simulation.metrics import Comparison
 from pyqpipe.simulation.opened import Simulation
+from qpipe_passes.plan.cures import Cures
 from timing import cpu_seconds, interleaved_medians, processor
 
 MODELS = ("resnet50", "distilbert", "minilm", "vit")
-_NEAREST, _FREE = {"rounding": "nearest"}, {"slowdown": 0}
+_NEAREST, _FREE = {"rounding": "nearest"}, {"slowdown": 0, "least_snr": 0}
 RECIPES = {
     "minmax": pyqpipe.Recipe("w8a8", activations={"scales": "static", "equalize": False, "correct_bias": False}),
     "equalized": pyqpipe.Recipe("w8a8", weights=_NEAREST, activations={**_FREE, "correct_bias": False}),
-    "channel-scales": pyqpipe.Recipe(
-        "w8a8", weights=_NEAREST, activations={**_FREE, "correct_bias": False, "channel_scales": True}
-    ),
     "corrected": pyqpipe.Recipe("w8a8", activations=_FREE),
     **{preset: pyqpipe.Recipe(preset) for preset in ("w8a8", "w8a16", "w8a8-dynamic", "w4", "float")},
 }
@@ -43,6 +41,15 @@ def samples(name: str, split: str, options: argparse.Namespace) -> dict[str, np.
         return {key: arrays[key][: options.judged if split == "eval" else None] for key in arrays}
 
 
+def without_each(cures: Cures) -> dict[str, pyqpipe.Recipe]:
+    """The same choice, with the layers of one cure left at 8 static bits."""
+    base = pyqpipe.Recipe("w8a8", activations=_FREE)
+    return {
+        f"without {name}": base.with_cures(Cures(tuple(cure for cure in cures.chosen if cure.name != name)))
+        for name in dict.fromkeys(cure.name for cure in cures.chosen)
+    }
+
+
 def build(name: str, options: argparse.Namespace) -> None:
     """`w4` gets no samples."""
     path, seen = options.models / f"{name}.onnx", samples(name, "calib", options)
@@ -51,13 +58,16 @@ def build(name: str, options: argparse.Namespace) -> None:
     names = [spec.name for spec in model.signature.outputs]
     expected = [dict(zip(names, reference.run(names, batch.inputs), strict=True)) for batch in judged]
     del reference
-    for recipe in options.recipes:
-        start, needs = cpu_seconds(), RECIPES[recipe].activations.needs_statistics
-        small = pyqpipe.compress(model, RECIPES[recipe], seen if needs else None, check=False)
+    pending = [(label, RECIPES[label]) for label in options.recipes]
+    while pending:
+        (label, recipe), start = pending.pop(0), cpu_seconds()
+        small = pyqpipe.compress(model, recipe, seen if recipe.activations.needs_statistics else None, check=False)
+        if options.each_cure and label == "w8a8" and small.cures:
+            pending += without_each(small.cures).items()
         if options.simulate:
             run, size = Simulation(small.program).answer, small.summary().bytes_after
         else:
-            (compiled := pyqpipe.compile(small)).save(options.work / f"{name}.{recipe}.vmfb")
+            (compiled := pyqpipe.compile(small)).save(options.work / f"{name}.{label}.vmfb")
             session, size = pyqpipe.Session(compiled, threads=1), compiled.size
             run = lambda batch, session=session: session.run(batch.inputs)  # noqa: E731
         facts = [f"{cpu_seconds() - start:.0f} CPU seconds", f"{size / path.stat().st_size:.1%} of the size"]
@@ -77,7 +87,7 @@ def build(name: str, options: argparse.Namespace) -> None:
         if (cures := small.cures) and cures.after is not None:
             facts += [f"estimated {cures.after:.1f} dB", f"{sum(cure.time for cure in cures.chosen):.1%} more time"]
             facts += [dict(Counter(cure.name for cure in cures.chosen)), cures.measured, cures.remark]
-        print(f"{name} {recipe}: " + "; ".join(map(str, filter(None, facts))), flush=True)
+        print(f"{name} {label}: " + "; ".join(map(str, filter(None, facts))), flush=True)
 
 
 def time(name: str, options: argparse.Namespace) -> None:
@@ -102,6 +112,7 @@ def main() -> None:
     parser.add_argument("--recipe", action="append", choices=RECIPES, help="may be repeated (default: minmax and w8a8)")
     parser.add_argument("--judged", type=int, metavar="N", help="the most samples to judge on")
     parser.add_argument("--simulate", action="store_true", help="judges the simulation, and compiles nothing")
+    parser.add_argument("--each-cure", action="store_true", help="also builds w8a8 without each cure that it chose")
     parser.add_argument("--rounds", type=int, default=10, help="turns that each file gets (default: 10)")
     options = parser.parse_args()
     options.recipes = options.recipe or ["minmax", "w8a8"]
