@@ -25,7 +25,7 @@ import pyqpipe
 import qpipe_dialect
 from checkpoints import write_checkpoint
 from conformance import node_cases
-from conformance.judging import merged_feeds
+from conformance.judging import is_stand_in, merged_feeds
 from conformance.merging import merge, prefix
 from cross_target import test_encodings
 from gpu_bundle.files import PYTORCH, Arrays, Case, packed, repeated
@@ -87,7 +87,7 @@ def write_encodings(folder: Path, targets: list[str]) -> None:
 
 def _is_plain(test: node_cases.NodeTest) -> bool:
     arrays = [*test.inputs.values(), *test.outputs]
-    if test.model is not test.single or not all(each.size and each.dtype.isbuiltin == 1 for each in arrays):
+    if test.model is not test.single or any(not each.size or is_stand_in(each.dtype) for each in arrays):
         return False
     try:
         pyqpipe.load(test.model)
@@ -204,14 +204,21 @@ def write_bundle(out: Path, cases: dict[str, Writer], targets: list[str]) -> Non
     if _LOADER.exists():
         (out / "loader").mkdir(exist_ok=True)
         shutil.copyfile(_LOADER, out / "loader" / _LOADER.name)
+    failed = []
     for name, write in cases.items():
         with tempfile.TemporaryDirectory() as partial:
-            write(Path(partial), targets)
+            try:
+                write(Path(partial), targets)
+            except pyqpipe.Error as error:  # the others are still worth a GPU's time
+                failed.append(f"{name}: {error}")
+                continue
             shutil.rmtree(folder := out / "cases" / name, ignore_errors=True)
             shutil.copytree(partial, folder)
             folder.chmod(0o755)
         print(f"{name}: {_megabytes(folder):.2f} MB", flush=True)
     print(f"{out}: {_megabytes(out):.1f} MB")
+    if failed:
+        raise pyqpipe.Error("\n".join(["The bundle lacks these cases.", *failed]))
 
 
 def _megabytes(folder: Path) -> float:
