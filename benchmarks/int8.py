@@ -124,13 +124,10 @@ class Contest:
         rows = [[name, *(column.get(name, "") for column in columns.values())] for name in names]
         return "\n".join([*aligned([[self.name, *columns], *rows]), *notes, ""])
 
-    def bars(self, threads: str) -> dict[str, tuple[float, str]]:
-        seconds, judged = self.figures["time"]["seconds"][threads], self.figures["judge"]["figures"]
+    def bars(self, threads: str) -> dict[str, float]:
+        seconds = self.figures["time"]["seconds"][threads]
         names = (OURS, other_peers.OPENVINO, self.best_onnx_runtime(threads), other_peers.STOCK_IREE)
-        present = (name for name in names if name in seconds)
-        return {
-            name.partition(",")[0]: (seconds[name] * 1e3, f", {judged[name]['SNR, dB']:.0f} dB") for name in present
-        }
+        return {name.partition(",")[0]: seconds[name] * 1e3 for name in names if name in seconds}
 
 
 def core_limit(options: argparse.Namespace) -> float:
@@ -165,8 +162,9 @@ def main() -> None:
         contests = {}
         for name in options.names:
             contests[TITLES.get(name, name)] = contest = Contest(name, options)
+            needed = {"build", "time"} if options.chart else {"build"}
             for step in STEPS:
-                if step in options.step or (step not in contest.figures and (step == "build" or options.chart)):
+                if step in options.step or (step in needed and step not in contest.figures):
                     contest.figures[step] = getattr(contest, step)()
                     contest.record.write_text(json.dumps(contest.figures))
             print(contest, flush=True)

@@ -91,7 +91,7 @@ def check_float(model: Model, inputs: Arrays, probe: Probe | None = None) -> Flo
     if not model.check_float:
         return FloatCheck(NOT_MADE, "the check is turned off")
     if not model.source:
-        return FloatCheck(NOT_MADE, "it was not read from ONNX, or has been changed since")
+        return FloatCheck(NOT_MADE, "there is no unchanged ONNX file for ONNX Runtime to run")
     digest, made = hashlib.sha256(), _made.setdefault(model, {})
     for array in inputs.values():
         digest.update(repr(array.shape).encode() + array.tobytes())

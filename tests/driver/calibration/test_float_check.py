@@ -85,7 +85,7 @@ def test_rounding_errors_that_build_up_are_no_alarm():
 def test_the_notices_say_when_it_was_not_made(tmp_path, monkeypatch):
     pyqpipe.load(leaky(0.2)).save(tmp_path / "saved.mlir")
     notices = pyqpipe.compress(tmp_path / "saved.mlir", "w8", X).notices
-    assert any("was not made: it was not read from ONNX" in notice for notice in notices)
+    assert any("was not made: there is no unchanged ONNX file" in notice for notice in notices)
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     notices = pyqpipe.compress(leaky(0.2), "w8", X).notices
     assert any("was not made: ONNX Runtime is missing" in notice for notice in notices)
