@@ -44,13 +44,15 @@ def test_a_recipe_and_statistics_give_the_same_weights():
 
 
 @pytest.mark.parametrize("path", sorted(RELEASE.glob("*.vmfb")), ids=lambda path: path.stem)
-def test_compiled_files(path):
+def test_compiled_files(path, capfd):
     compiled = pyqpipe.Compiled(path)
     assert compiled.target == path.stem.replace("-", ":", 1)
     assert [spec.name for spec in compiled.signature.inputs] == list(SAMPLES)
     if not runs_here(compiled.target):
         pytest.skip(f"{compiled.target} does not run here")
     assert snr(runners.start(compiled).run(SAMPLES)["y"], ANSWERS["w8a8.mlir"]) > SAME
+    # That release's shaders break one of Vulkan's rules. The validation layer may say so, and nothing else.
+    assert all("NoSignedWrap" in report for report in capfd.readouterr().out.split("Validation Error")[1:])
 
 
 @on_x86
