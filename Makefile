@@ -30,7 +30,7 @@ test-long: .venv/dev.installed
 # Every model in every preset. `test` takes a part in which each model meets a GPU.
 test-matrix: .venv/dev.installed
 	PYQPIPE_FULL_MATRIX=1 $(BIN)/pytest -n 2 tests/cross_target/test_matrix.py tests/passes/lower/test_scaled_tables.py \
-		tests/passes/lower/test_block_kernels.py tests/passes/lower/test_generation.py
+		tests/passes/lower/test_block_kernels.py tests/passes/lower/test_generation.py tests/passes/cuda/test_contractions.py
 
 # ONNX's own node tests, with fixed and with symbolic sizes. OPTIONS='--target vulkan --op Resize' picks some.
 test-nodes: .venv/dev.installed

@@ -1,6 +1,7 @@
 """The CUDA contractions, emulated, against the portable lowering bit for bit, and through ptxas."""
 
 import functools
+import os
 
 import numpy as np
 import pytest
@@ -13,6 +14,8 @@ from pyqpipe.compiler import build, ptx
 from pyqpipe.compiler.targets import find_target
 
 ON_TURING = ["padded_in_words", "float16"]
+PART = [*ON_TURING, "float32", "four_bit_integers", "four_bit_any_rows", "depthwise"]  # `make test-matrix` runs all
+ON_AMPERE = list(CONTRACTIONS) if os.environ.get("PYQPIPE_FULL_MATRIX") else PART
 DECODED_FIRST = {"four_bit_integers"}
 
 
@@ -24,7 +27,7 @@ def large_tilings():
 
 @functools.cache
 def cases_for(architecture):
-    return program_of(CONTRACTIONS, CONTRACTIONS if architecture == "sm_80" else ON_TURING)
+    return program_of(CONTRACTIONS, ON_AMPERE if architecture == "sm_80" else ON_TURING)
 
 
 @functools.cache
@@ -44,7 +47,7 @@ def for_gpu(architecture):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "name"), [*(("sm_80", n) for n in CONTRACTIONS), *(("sm_75", n) for n in ON_TURING)]
+    ("architecture", "name"), [*(("sm_80", n) for n in ON_AMPERE), *(("sm_75", n) for n in ON_TURING)]
 )
 def test_kernel_equals_the_portable_lowering(architecture, name):
     assert len(np.unique(portable()[name])) > min(portable()[name].size // 2, 30)
