@@ -101,7 +101,7 @@ class ContractionKernel(Kernel):
 
     def emit(self, inputs: list[Buffer], outputs: list[Buffer], scratch: Buffer) -> None:
         source, weights, rest = inputs[0], inputs[1 : 1 + self.weight_buffers], inputs[1 + self.weight_buffers :]
-        run_time, extras = (rest[:2], rest[2:]) if epilogue.MUL_ROW_SCALES in self.steps else ([], rest)
+        run_time, extras = epilogue.split_operands(self.steps, rest)
         [result], width = outputs, self.panels.width
         groups, rows = result.shape[:2] if self.batched else (self.loader.groups, product(result.shape[:-1]))
         panels, pad, spare = ceil_div(self.columns, width), scratch + self.block_bytes, scratch + self._spare_start

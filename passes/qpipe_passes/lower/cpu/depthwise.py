@@ -13,7 +13,7 @@ from qpipe_passes.lower.cpu.loader import Loader
 from qpipe_passes.lower.cpu.memory import CACHE_LINE, Buffer
 from qpipe_passes.lower.cpu.results import store_results
 from qpipe_passes.lower.cpu.vectors import joined
-from qpipe_passes.lower.epilogue import ADD_ROW_ZERO_POINTS, MUL_ROW_SCALES, row_parameters
+from qpipe_passes.lower.epilogue import ADD_ROW_ZERO_POINTS, row_parameters, split_operands
 from qpipe_passes.lower.expr import Expr, Index, ceil_div, constant, minimum, product, round_up
 
 _VECTORS = 4
@@ -95,7 +95,7 @@ class DepthwiseKernel(Kernel):
 
     def emit(self, inputs: list[Buffer], outputs: list[Buffer], scratch: Buffer) -> None:
         (source, weights, *rest), [result], channels = inputs, outputs, self.loader.channels
-        run_time, extras = (rest[:2], rest[2:]) if MUL_ROW_SCALES in self.steps else ([], rest)
+        run_time, extras = split_operands(self.steps, rest)
         table, padding = scratch.view(np.int64), (scratch + self._table_bytes).view(source.dtype)
         self.loader.write(padding, channels, None, self.zero_point)
         with for_(*share(product(result.shape[:-1]))) as row:
