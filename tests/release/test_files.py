@@ -1,6 +1,7 @@
 """Files that a release stored open whole, and give the answers that they gave then. `write_files.py` made them."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -52,7 +53,8 @@ def test_compiled_files(path, capfd):
         pytest.skip(f"{compiled.target} does not run here")
     assert snr(runners.start(compiled).run(SAMPLES)["y"], ANSWERS["w8a8.mlir"]) > SAME
     # That release's shaders break one of Vulkan's rules. The validation layer may say so, and nothing else.
-    assert all("NoSignedWrap" in report for report in capfd.readouterr().out.split("Validation Error")[1:])
+    reports = re.split("Validation (?:Error|Warning)", capfd.readouterr().out)[1:]
+    assert all("NoSignedWrap" in report for report in reports)
 
 
 @on_x86
