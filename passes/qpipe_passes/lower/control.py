@@ -36,7 +36,7 @@ def while_(initial: Sequence[Expr], test: Callable[..., Expr], body: Callable[..
     """Both functions take the carried values as their arguments."""
 
     def like_initial(values: Sequence[ir.Value]) -> list[Expr]:
-        return [Expr(value, each.dtype) for value, each in zip(values, initial, strict=True)]
+        return [Expr(value, each.dtype, each.lanes) for value, each in zip(values, initial, strict=True)]
 
     types = [each.value.type for each in initial]
     op = scf.WhileOp(types, [each.value for each in initial])

@@ -1,4 +1,4 @@
-"""Winograd's convolution and the lists of risky pairs, bit for bit against NumPy, at the edges of what they allow."""
+"""Winograd's convolution and sums of four products in 16 bits, against NumPy at the edges of what they allow."""
 
 import numpy as np
 import pytest
@@ -43,14 +43,20 @@ def largest(cases, channels):
     return convolution(cases, (1, 28, 28, channels), codes, values=image[..., None].repeat(channels, 2))
 
 
-def risky(cases, rows, dynamic=()):
-    """Large codes meet the pairs, so that a missed one saturates. One word holds two, and one column a long list."""
-    codes = cases.rng.integers(-50, 50, (148, 53))
-    for column, step in zip(cases.rng.integers(0, 40, 30), cases.rng.integers(0, 74, 30), strict=True):
-        codes[2 * step : 2 * step + 2, column] = cases.rng.choice([-128, 127])
-    codes[-4:, -1], codes[:12, 3] = 127, -128
-    source = cases.input((rows, 148), np.uint8, dynamic, cases.rng.integers(200, 256, (rows, 148)))
+def matmul(cases, codes, rows, dynamic=()):
+    """Large inputs, so that a weight that was missed saturates. The first row's make each list's sum its largest."""
+    values = cases.rng.integers(200, 256, (rows, len(codes)))
+    values[0] = 255
+    source = cases.input(values.shape, np.uint8, dynamic, values)
     return cases.contraction(source, cases.affine(codes.astype(np.int8), [0, 1]), (), Quantization("uint8", 1.0, 0))
+
+
+def risky(cases, rows, dynamic=()):
+    """Two columns have lists that take several rounds, and two have quads on either side of the limit."""
+    codes = cases.rng.integers(-55, 55, (331, 53))
+    codes[:, -1], codes[:260, 3], codes[:, 5], codes[:16, 6] = 127, -128, 32, -32
+    codes[8, 5], codes[0, 6] = 33, -33
+    return matmul(cases, codes, rows, dynamic)
 
 
 BUILDERS = {
@@ -58,7 +64,8 @@ BUILDERS = {
     "free_sizes": free_sizes,
     "largest": lambda cases: largest(cases, 114),
     "too_large": lambda cases: largest(cases, 116),
-    "risky": lambda cases: risky(cases, 45),
+    "risky": lambda cases: risky(cases, 101),
+    "too_risky": lambda cases: matmul(cases, cases.random((40, 20), np.int8), 5),
     "risky_few_of_any_rows": lambda cases: risky(cases, 2, (0,)),
 }
 

@@ -190,6 +190,8 @@ class AttentionKernel(Kernel):
 
     def _word_dot(self, features: int) -> Dot | None:
         coding = self.steps[0].quantization if [step.kind for step in self.steps] == ["quantize"] else None
+        if self.isa.dot.saturates and self.isa.lanes == 16:  # two ports serve the product and the sum, or two FMAs
+            return None
         return self.isa.word_dot if coding and np.dtype(coding.dtype).itemsize == 1 and features % 2 == 0 else None
 
     def _head(self, buffer: Buffer, which: int, batch: Expr, head: Expr) -> Tokens:

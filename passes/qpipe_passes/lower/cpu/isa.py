@@ -37,12 +37,7 @@ def _vpmaddwd(isa: "Isa", total: Expr, x: Expr, weights: Expr) -> Expr:
 
 
 def _vpmaddubsw(isa: "Isa", total: Expr, x: Expr, weights: Expr) -> Expr:
-    if isa.plain:
-        pairs = minimum(maximum(_adjacent_products(x, weights, 2), -32768), 32767).astype(np.int16)
-    else:
-        name = {8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}[isa.lanes]
-        pairs = intrinsic(f"llvm.x86.{name}", [x, weights], np.int16, 2 * isa.lanes)
-    return _vpmaddwd(isa, total, pairs, constant(1, np.int16, 2 * isa.lanes))
+    return _vpmaddwd(isa, total, isa.byte_pairs(x, weights), constant(1, np.int16, 2 * isa.lanes))
 
 
 def _sdot(isa: "Isa", total: Expr, x: Expr, weights: Expr) -> Expr:
@@ -93,6 +88,11 @@ class Isa:
         """For bytes on which `dot` would saturate too often."""
         return self.word_dot if self.dot.saturates and self.word_dot else self.dot
 
+    def dot_for(self, weights: np.ndarray) -> Dot:
+        """`dot`, unless a pair of these bytes along the last axis could saturate it."""
+        even = weights[..., : weights.shape[-1] // 2 * 2 * self.dot.saturates]
+        return self.exact_dot if (np.abs(even[..., 0::2].astype(np.int16) + even[..., 1::2]) > 128).any() else self.dot
+
     @property
     def packs(self) -> bool:
         """Whether it has x86's instructions that narrow with saturation."""
@@ -102,6 +102,13 @@ class Isa:
     def shuffles_bytes(self) -> bool:
         """Whether its fastest look-up in a table is AVX2's `vpshufb`."""
         return "avx2" in self.features and self.lanes == 8
+
+    def byte_pairs(self, x: Expr, weights: Expr) -> Expr:
+        """`vpmaddubsw`: the sums of adjacent products, saturated to 16 bits."""
+        if self.plain:
+            return minimum(maximum(_adjacent_products(x, weights, 2), -32768), 32767).astype(np.int16)
+        name = {8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}[self.lanes]
+        return intrinsic(f"llvm.x86.{name}", [x, weights], np.int16, 2 * self.lanes)
 
     def shuffle_bytes(self, table: Expr, indices: Expr) -> Expr:
         """Looks indices under 16 up in a table that each 16 bytes of a vector repeat."""

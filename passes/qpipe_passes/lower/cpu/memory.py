@@ -70,5 +70,12 @@ class Buffer:
 
 
 def on_stack(count: int, dtype: DTypeLike) -> Buffer:
-    kind = ir.MemRefType.get([count * np.dtype(dtype).itemsize], mlir_type(np.int8))
-    return Buffer.of(memref.alloca(kind, [], [], alignment=CACHE_LINE), dtype)
+    """It is set aside where the function begins, or a loop would take more of the stack on each turn."""
+    kind, block = (
+        ir.MemRefType.get([count * np.dtype(dtype).itemsize], mlir_type(np.int8)),
+        ir.InsertionPoint.current.block,
+    )
+    while block.owner.operation.name.startswith("scf."):
+        block = block.owner.operation.block
+    with ir.InsertionPoint.at_block_begin(block):
+        return Buffer.of(memref.alloca(kind, [], [], alignment=CACHE_LINE), dtype)

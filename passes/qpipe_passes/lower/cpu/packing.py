@@ -1,7 +1,5 @@
 """The CPU's microkernels for weights in a single encoding. Each packs them into its own panels."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from qpipe_dialect.records import Accumulation
@@ -12,7 +10,7 @@ from qpipe_passes.lower.cpu.block_panels import BlockPanels
 from qpipe_passes.lower.cpu.decoding import run_length
 from qpipe_passes.lower.cpu.isa import FLOAT, Dot, Isa
 from qpipe_passes.lower.cpu.panels import Panels
-from qpipe_passes.lower.cpu.risky_pairs import PanelsWithExtras, risky_pairs, saturates_often
+from qpipe_passes.lower.cpu.quad_panels import QuadPanels
 from qpipe_passes.lower.cpu.table_panels import ByteTablePanels, TablePanels, WordTablePanels
 from qpipe_passes.lower.expr import Index, ceil_div, round_up
 from qpipe_passes.lower.matrices import BYTES, BlockWeights, FloatWeights, Int8Weights, Weights
@@ -55,13 +53,18 @@ class DenseBytes(CpuMicrokernel):
         if not weights.is_stored_plainly:
             return None
         codes = weights.numbers
-        dot = isa.exact_dot if isa.dot.saturates and saturates_often(codes, isa.lanes) else isa.dot
-        panels = plain_panels(isa, dot, weights.columns, weights.depth)
-        if rows is not None:
-            panels = replace(panels, vectors=tiling.fitted_vectors(isa, dot, weights.columns, rows))
-        if dot.saturates and risky_pairs(codes).any():
-            panels = PanelsWithExtras(isa, dot, panels.vectors, panels.steps)
-            return Packed(panels, [*panels.split(panels.pack(codes))])
+
+        def vectors(dot: Dot, together: int = 1) -> int:
+            if rows is None:
+                return tiling.panel_vectors(isa, weights.columns)
+            return tiling.fitted_vectors(isa, dot, weights.columns, rows, together)
+
+        if isa.dot.saturates:
+            quads = QuadPanels(isa, isa.dot, vectors(isa.dot, 2), round_up(weights.depth, 8) // 4)
+            if arrays := quads.arrays(codes):
+                return Packed(quads, arrays)
+        dot = isa.dot_for(codes)
+        panels = Panels(isa, dot, vectors(dot), ceil_div(weights.depth, dot.depth))
         return Packed(panels, [panels.pack(codes).reshape(-1)])
 
 

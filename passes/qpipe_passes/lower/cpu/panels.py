@@ -36,6 +36,7 @@ class Panels:
 
     decodes: ClassVar[bool] = False
     copies: ClassVar[int] = 1  # accumulators for each result
+    together: ClassVar[int] = 1  # steps that `product` takes
 
     isa: Isa
     dot: Dot
@@ -58,7 +59,7 @@ class Panels:
     def tiles(self, rows: Index, weight_bytes: int, taps: int = 1) -> tuple[int, int]:
         """The rows in a tile, and the tiles in a block."""
         few = self.decodes and isinstance(rows, int) and rows <= tiling.FEW_ROWS
-        height = 1 if few else tiling.tile_rows(self.isa, self.dot, self.vectors, rows, self.copies)
+        height = 1 if few else tiling.tile_rows(self.isa, self.dot, self.vectors, rows, self.copies, self.together)
         return height, tiling.block_tiles(self.isa, rows, height, 4 * self.steps // taps, weight_bytes, self.decodes)
 
     def loader(self, window: Window | None, groups: int, depth: int) -> Loader:
@@ -102,6 +103,10 @@ class Panels:
         word = row if self.dot.depth == 1 else row.view(np.int32)
         return word[step].broadcast(self.isa.lanes).view(self.dot.row_type)
 
+    def product(self, total: Expr, rows: Sequence[Expr], weights: Sequence[Expr]) -> Expr:
+        """Adds one row's products with one vector of columns, for the steps that go `together`."""
+        return self.dot.multiply(self.isa, total, rows[0], weights[0])
+
     def multiply(
         self, weights: Buffer, tile: Tile, ahead: Buffer | None, pace: Index, sums: Accumulators | None = None
     ) -> Accumulators:
@@ -112,7 +117,9 @@ class Panels:
             tile.height * self.vectors,
         )
         unroll = next(
-            factor for factor in (4, 2, 1) if steps % factor == 0 and (factor - 1) * accumulators < _LONG_LOOP
+            factor
+            for factor in (4, 2, 1)
+            if steps % factor == 0 and (factor // self.together - 1) * accumulators < _LONG_LOOP
         )
 
         def add_tap(tap: Expr, totals: Accumulators) -> Accumulators:
@@ -125,13 +132,16 @@ class Panels:
                     for line in range(lines):
                         ahead.prefetch(done * pace + line * unroll * pace // lines)
                 own = weights + done * (self.vectors * count)
-                for step in range(unroll):
-                    starts = ((step * self.vectors + vector) * count for vector in range(self.vectors))
-                    vectors = [own.load(start, count).astype(self.dot.weight_type) for start in starts]
-                    earlier, totals, at = iter(totals), [], (first + step).astype(np.int64)
+                for step in range(0, unroll, self.together):
+                    taken, kind = range(step, step + self.together), self.dot.weight_type
+                    vectors = [
+                        [own.load((at * self.vectors + vector) * count, count).astype(kind) for at in taken]
+                        for vector in range(self.vectors)
+                    ]
+                    earlier, totals, places = iter(totals), [], [(first + at).astype(np.int64) for at in taken]
                     for row in rows:
-                        x = self.row_vector(row, at)
-                        totals += [self.dot.multiply(self.isa, next(earlier), x, vector) for vector in vectors]
+                        x = [self.row_vector(row, at) for at in places]
+                        totals += [self.product(next(earlier), x, vector) for vector in vectors]
                 return totals
 
             return fold(0, steps, unroll, totals, advance)

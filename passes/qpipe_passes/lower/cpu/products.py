@@ -75,7 +75,7 @@ def _reads_in_place(contraction: Contraction, loader: Loader, panels: Panels) ->
         is_tall = rows > FEW_ROWS if isinstance(rows, int) else loader.window is not None
         if not is_tall or panels.steps != loader.depth:
             return False
-    if loader.channels % panels.dot.depth or (loader.pads and contraction.run_time):
+    if loader.channels % (panels.dot.depth * panels.together) or (loader.pads and contraction.run_time):
         return False
     long_runs = panels.steps >= _SHORTEST_RUN * loader.taps and loader.taps <= _MOST_TAPS
     return loader.taps == 1 or (long_runs and (type(panels) is Panels or panels.decodes))

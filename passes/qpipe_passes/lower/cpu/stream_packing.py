@@ -15,7 +15,6 @@ from qpipe_passes.lower.contraction import varying
 from qpipe_passes.lower.cpu.isa import FLOAT, Dot, Isa
 from qpipe_passes.lower.cpu.packing import CpuMicrokernel, plain_panels
 from qpipe_passes.lower.cpu.panels import Panels
-from qpipe_passes.lower.cpu.risky_pairs import risky_pairs
 from qpipe_passes.lower.cpu.stream_panels import StreamPanels
 from qpipe_passes.lower.expr import Index
 from qpipe_passes.lower.matrices import FloatWeights, Int8Weights, Weights
@@ -152,5 +151,5 @@ class ByteStream(CpuMicrokernel):
         return Int8Weights.serves(accumulation)
 
     def pack(self, isa: Isa, weights: Weights, rows: Index | None) -> Packed[Panels] | str:
-        packed = _pack(isa, isa.exact_dot if risky_pairs(weights.numbers).any() else isa.dot, weights)
+        packed = _pack(isa, isa.dot_for(weights.numbers), weights)
         return packed if isinstance(packed, str) else replace(packed, scales=None)  # the weights' epilogue has them

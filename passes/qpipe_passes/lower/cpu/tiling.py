@@ -5,7 +5,8 @@ from qpipe_passes.lower.expr import Index, ceil_div, round_up
 
 FEW_ROWS = 3  # up to here, decoding a weight again for each row beats storing it decoded
 _TALLEST = 12
-_MOST_ACCUMULATORS = 24  # more hide no more latency, and their rows' addresses no longer fit in registers
+# By the steps that go together. More hide no more latency, and their rows' addresses no longer fit in registers.
+_MOST_ACCUMULATORS = {1: 24, 2: 16}
 _SMALL_WEIGHTS = 128 << 10  # these stay in a core's own cache from one block to the next
 _SMALL_BLOCK = 16 << 10
 _LARGE_BLOCK = 32 << 10  # for each lane: processors with wider vectors have larger caches
@@ -21,24 +22,25 @@ def panel_vectors(isa: Isa, columns: int) -> int:
     )
 
 
-def fitted_vectors(isa: Isa, dot: Dot, columns: int, rows: Index) -> int:
+def fitted_vectors(isa: Isa, dot: Dot, columns: int, rows: Index, together: int = 1) -> int:
     """The same, or one vector less if the taller tiles that this allows repeat fewer rows."""
     widest, known = panel_vectors(isa, columns), rows if isinstance(rows, int) else _DYNAMIC_ROWS
 
     def work(vectors: int) -> int:
-        return round_up(known, tile_rows(isa, dot, vectors, rows)) * round_up(columns, vectors * isa.lanes)
+        return round_up(known, tile_rows(isa, dot, vectors, rows, together=together)) * round_up(
+            columns, vectors * isa.lanes
+        )
 
     return widest - 1 if widest > 3 and work(widest - 1) < 0.98 * work(widest) else widest
 
 
-def tile_rows(isa: Isa, dot: Dot, vectors: int, rows: Index, copies: int = 1) -> int:
+def tile_rows(isa: Isa, dot: Dot, vectors: int, rows: Index, copies: int = 1, together: int = 1) -> int:
     """The height with the least work, counting the rows that the last tile repeats and the loads of weights.
 
-    Each result takes `copies` accumulators.
+    Each result takes `copies` accumulators, and the operands of `together` steps are in registers at once.
     """
-    tallest = min(
-        _TALLEST, (isa.registers - vectors - 1 - dot.spare) // vectors, _MOST_ACCUMULATORS // copies // vectors
-    )
+    free = isa.registers - together * (vectors + 1) - dot.spare
+    tallest = min(_TALLEST, free // vectors, _MOST_ACCUMULATORS[together] // copies // vectors)
     if not isinstance(rows, int):
         return tallest
     return min(range(1, tallest + 1), key=lambda height: ceil_div(rows, height) * (height + 0.5))

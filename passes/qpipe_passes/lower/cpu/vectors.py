@@ -21,6 +21,13 @@ def transposed(rows: Sequence[Expr]) -> list[Expr]:
     return rows
 
 
+def interleaved(first: Expr, second: Expr) -> tuple[Expr, Expr]:
+    """The low halves of each 128 bits, element by element, and the high halves."""
+    count, run = first.lanes or 0, 16 // first.dtype.itemsize
+    low = [at // run * run + at % run // 2 + at % 2 * count for at in range(count)]
+    return first.shuffle(low, second), first.shuffle([at + run // 2 for at in low], second)
+
+
 def joined(vectors: Sequence[Expr]) -> Expr:
     """Of 1, 2, 4 or more equal vectors."""
     if len(vectors) == 1:

@@ -197,8 +197,8 @@ def _pays(isa: Isa, shape: Sequence[Index], channels: int) -> bool:
     direct = batch * math.prod(lengths) * vectors * _TAPS**2 * channels / 4
     products = vectors * channels / 2 * (patches * _PLACES + 130 * ceil_div(patches, _BLOCK_PATCHES))
     transforms = patches * (300 * ceil_div(channels, 2 * isa.lanes) + 200 * vectors)
-    # Where bytes take two multiplying instructions, words take one.
-    return (products + transforms) * (0.6 if isa.dot.saturates else 1) < 0.9 * direct
+    # Where bytes take five instructions for two steps, words take four.
+    return (products + transforms) * (0.72 if isa.dot.saturates else 1) < 0.9 * direct
 
 
 def lower_winograd(lowering: Lowering, isa: Isa, contraction: Contraction, weights: Weights) -> list[Tensor]:
