@@ -3,21 +3,20 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 
 import iree.runtime as rt
 import numpy as np
 from numpy.typing import DTypeLike
 
-from pyqpipe.session.lifetimes import Held, Result, Turns, this_process, without_leftovers
+from pyqpipe.session.lifetimes import Held, Result, Turns, this_process
 from qpipe_dialect.errors import Error
 
 _MEMORY, _USAGE = int(rt.MemoryType.DEVICE_LOCAL), int(rt.BufferUsage.DEFAULT)
 STAGING_MEMORY = int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE)
 STAGING_USAGE = int(rt.BufferUsage.TRANSFER | rt.BufferUsage.MAPPING_SCOPED)
-_ALWAYS = nullcontext()
 
 element_type = functools.cache(rt.array_interop.map_dtype_to_element_type)
+_stored_dtype = functools.cache(rt.HalElementType.map_to_dtype)
 
 Call = Callable[..., rt.VmVariantList]  # of one of a file's functions, with integers
 
@@ -51,20 +50,15 @@ class Device:
             raise Error(
                 f"This array's {self.api} device does not survive a fork. Copy it with .numpy() before the fork."
             )
+        return self._turns.take(self._while_current(work))
 
-        def current_work() -> Result:
-            with self.current():
-                return without_leftovers(work)  # so that they are freed while the device is current
-
-        return self._turns.take(current_work)
+    def _while_current(self, work: Callable[[], Result]) -> Callable[[], Result]:
+        """For a device that a thread must select first."""
+        return work
 
     def read(self, work: Callable[[], Result]) -> Result:
         """Like `use`, for work that only downloads."""
         return self.use(work)
-
-    def current(self) -> AbstractContextManager[None]:
-        """Lets this thread use the device."""
-        return _ALWAYS
 
     def wait_for_others(self) -> None:
         """Waits for the work that other libraries have started on the device."""
@@ -105,9 +99,7 @@ class Device:
         shape = view.shape
         if 0 in shape:
             return np.empty(shape, dtype)
-        return (
-            self._mappable(view).map().asarray(shape, rt.HalElementType.map_to_dtype(view.element_type)).astype(dtype)
-        )
+        return np.ndarray(shape, _stored_dtype(view.element_type), self._mappable(view).map()).astype(dtype)
 
     def _mappable(self, view: rt.HalBufferView) -> rt.HalBuffer | rt.HalBufferView:
         """IREE's own `to_host` imports a pointer, which some Vulkan drivers refuse."""

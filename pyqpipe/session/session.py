@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from pyqpipe.session.device_arrays import DeviceArray
 from pyqpipe.session.devices import Device
 from pyqpipe.session.drivers import DRIVERS
 from pyqpipe.session.hardware import check_threads
-from pyqpipe.session.inputs import as_array, check_mapping, check_names, check_shapes, convert
+from pyqpipe.session.inputs import Shape, as_array, check_mapping, check_names, check_shapes, convert
 from pyqpipe.session.module_files import Reading, read_attached
 from pyqpipe.session.signature import TensorSpec
 from pyqpipe.support.files import StrPath
@@ -54,6 +54,8 @@ class Session:
         self._path = model.path if isinstance(model, Compiled) else Path(model)
         self._loaded = load_module(self._path, Reading.MAP if mapped else Reading.COPY, verify)
         self.signature, self.target = self._loaded.signature, self._loaded.target
+        self._names = {spec.name for spec in self.signature.inputs}
+        self._fitting_shapes: list[Shape] = []  # the last that were checked
         self._opened = self._open()
 
     def _open(self) -> Context:
@@ -120,7 +122,8 @@ class Session:
         specs = [spec for spec in self.signature.inputs if spec.name in inputs]
         if len(specs) < len(inputs):
             check_names(inputs, self.signature.inputs)
-        arrays = _checked(device, inputs, specs)
+        arrays = [_converted(device, inputs[spec.name], spec) for spec in specs]
+        check_shapes([array.shape for array in arrays], specs)
         try:
             return {
                 spec.name: array if isinstance(array, DeviceArray) else DeviceArray.upload(device, array)
@@ -132,9 +135,13 @@ class Session:
 
     def _run(self, inputs: Mapping[str, Any], fetch: Fetch[Array]) -> dict[str, Array]:
         context, specs = self._context(), self.signature.inputs
-        check_mapping(inputs, specs)
-        check_names(inputs, specs)
-        arrays = _checked(context.device, inputs, specs)
+        if type(inputs) is not dict or inputs.keys() != self._names:  # a small model's call is over in 0.1 ms
+            check_mapping(inputs, specs)
+            check_names(inputs, specs)
+        arrays = [_converted(context.device, inputs[spec.name], spec) for spec in specs]
+        if (shapes := [array.shape for array in arrays]) != self._fitting_shapes:
+            check_shapes(shapes, specs)
+            self._fitting_shapes = shapes
         try:
             return context.call(arrays, fetch)
         except IREE_ERRORS as error:
@@ -160,12 +167,11 @@ def _resident(device: Device, value: Any, spec: TensorSpec) -> DeviceArray | Non
     return DeviceArray.borrow(device, value, spec.name, spec.dtype)
 
 
-def _checked(device: Device, inputs: Mapping[str, Any], specs: Sequence[TensorSpec]) -> list[np.ndarray | DeviceArray]:
-    arrays: list[np.ndarray | DeviceArray] = []
-    for spec in specs:
-        resident = _resident(device, inputs[spec.name], spec)
-        if resident is not None and spec.bounds:
-            convert(resident.extremes(), spec)
-        arrays.append(convert(as_array(inputs[spec.name], spec.name), spec) if resident is None else resident)
-    check_shapes([array.shape for array in arrays], specs)
-    return arrays
+def _converted(device: Device, value: Any, spec: TensorSpec) -> np.ndarray | DeviceArray:
+    if type(value) is np.ndarray:
+        return convert(value, spec)
+    if (resident := _resident(device, value, spec)) is None:
+        return convert(as_array(value, spec.name), spec)
+    if spec.bounds:
+        convert(resident.extremes(), spec)
+    return resident

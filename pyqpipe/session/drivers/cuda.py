@@ -13,6 +13,7 @@ import numpy as np
 from pyqpipe.session.compiled import IREE_ERRORS, iree_reason
 from pyqpipe.session.devices import STAGING_MEMORY, STAGING_USAGE, Call, Device, element_type
 from pyqpipe.session.drivers.base import GpuDriver
+from pyqpipe.session.lifetimes import Result, without_leftovers
 from qpipe_dialect.errors import Error
 
 POOL_ADDRESS = "pool_address"  # a file's function, whose result lies in IREE's pool and holds its own address
@@ -84,6 +85,13 @@ class CudaDevice(Device):
                     raise
         if self.failure:
             raise Error(self.failure)
+
+    def _while_current(self, work: Callable[[], Result]) -> Callable[[], Result]:
+        def current_work() -> Result:
+            with self.current():
+                return without_leftovers(work)  # so that they are freed while the device is current
+
+        return current_work
 
     def _diagnose(self, reason: str) -> None:
         """Once IREE's queue has failed, its next use may crash, and freeing it never ends."""
