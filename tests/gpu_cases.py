@@ -170,6 +170,7 @@ INEXACT = {
     "attention": attention(70, 37, 20, 20, [True] * 4, (2, 1, 1, 37)),
     "attention_any_length": attention(5, 66, 8, 72, [False, True, False, True], dynamic=True),
     "attention_odd_heads": attention(9, 33, 7, 35, [False] * 4, (1, 3, 9, 33)),
+    "attention_few_keys": attention(3, 4, 8, 8, [False] * 4),
     "layer_norm": layer_norm((3, 3, 260), dynamic=(0,)),
     "layer_norm_odd": layer_norm((5, 7)),
 }

@@ -121,7 +121,9 @@ class SharedAttention(AttentionKernel):
 
             factors = [exp_of_negative(old - peak) for old, peak in zip(largest, now, strict=True)]
             rows = zip(factors, chunks(carried[height:], 1 + runs * width), strict=True)
-            count = select(tokens[0] < query.count, ceil_div(minimum(int32(key.count) - first, _KEYS), _UNROLLED), 0)
+            # A choice between counts of 1 and 0 would fold to a cast of a Boolean, which IREE cannot lower.
+            most = select(tokens[0] < query.count, int32(_KEYS), 0)
+            count = ceil_div(minimum(int32(key.count) - first, most), _UNROLLED)
             return now + block.fold(count, [old * factor for factor, row in rows for old in row], add)
 
         # Each query's sums start with that of its weights.
