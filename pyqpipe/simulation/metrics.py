@@ -28,6 +28,7 @@ class Closeness:
     same_top: int = 0
     tops: int = 0
     may_be_scores: bool = True
+    is_one_number: bool = True  # for each sample, whose cosine then tells only its sign
 
     def add(self, actual: np.ndarray, expected: np.ndarray) -> None:
         if actual.shape != expected.shape:
@@ -42,6 +43,7 @@ class Closeness:
         shared = ~np.isfinite(expected) & ((actual == expected) | (np.isnan(actual) & np.isnan(expected)))
         ours, theirs = (_rows(np.where(shared, 0, each).astype(np.float64)) for each in (actual, expected))
         self.rows += len(theirs)
+        self.is_one_number &= theirs.shape[1] == 1
         if not (np.isfinite(ours).all() and np.isfinite(theirs).all()):
             self.noise = math.inf
             return

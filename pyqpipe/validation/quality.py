@@ -90,9 +90,8 @@ class Quality:
                 failures.append(f"the accuracy fell by more than {thresholds.max_accuracy_loss:g} points")
             figures = closeness.snr, closeness.cosine, closeness.agreement, ours.percent, theirs.percent
             tokens = self._predictions if self._language and spec.name == self._language[1] else Predictions()
-            results.append(
-                OutputQuality(spec.name, *figures, tuple(failures), tokens.kl_divergence, *tokens.perplexities)
-            )
+            of_text = tokens.kl_divergence, *tokens.perplexities
+            results.append(OutputQuality(spec.name, *figures, tuple(failures), *of_text, closeness.is_one_number))
         if thresholds.min_agreement is not None and all(result.agreement is None for result in results):
             raise Error("No output holds scores of classes, so there is no top-1 agreement. Use the least SNR instead.")
         measures = tuple(figure for tally in self._tallies if (figure := tally.figure()))

@@ -94,9 +94,12 @@ class OutputQuality:
     kl_divergence: float | None = None  # of a language model's predictions, in nats for each token
     perplexity: float | None = None
     float_perplexity: float | None = None
+    is_one_number: bool = False  # for each sample, whose cosine then tells only its sign
 
     def lines(self) -> list[str]:
-        figures = [f"{self.snr:.1f} dB", f"cosine {self.cosine:.5f}"]
+        figures = [f"{self.snr:.1f} dB"]
+        if not self.is_one_number:
+            figures.append(f"cosine {self.cosine:.5f}")
         if self.agreement is not None:
             figures.append(f"same top-1 on {self.agreement:.1f}%")
         if self.kl_divergence is not None:

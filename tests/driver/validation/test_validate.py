@@ -88,6 +88,14 @@ def test_lost_accuracy_fails_though_the_outputs_are_close():
     assert quality.verdict(Thresholds(max_accuracy_loss=10)).passed
 
 
+@pytest.mark.parametrize(("width", "is_shown"), [(1, False), (2, True)])
+def test_one_number_for_each_sample_has_no_cosine(width, is_shown):
+    scores = np.ones((4, width), np.float32)
+    quality = Quality(Signature((), (TensorSpec("y", "float32", scores.shape),)))
+    quality.add({"y": 1.1 * scores}, {"y": scores}, Batch({}, 4))
+    assert ("cosine" in quality.verdict(Thresholds()).outputs[0].lines()[0]) == is_shown
+
+
 @pytest.mark.parametrize("fault", [np.nan, np.inf])
 def test_a_value_that_is_not_finite_fails_unless_float_has_it_too(fault):
     right, wrong, shared = np.ones((2, 3)), Closeness(), Closeness()
