@@ -90,6 +90,20 @@ def test_what_vulkan_drivers_simplify_or_lack():
     assert result.tolist() == [0, -1, 70000, 1] * 32 and "in 32 bits" in compiled.notices[0]
 
 
+def test_a_widened_integer_compares_with_constants():
+    """IREE narrows the comparison by itself, unless the cast has several readers."""
+    need("vulkan:generic64")
+    net, values = Net(), [-(2**31), -4, 0, 2, 3, 4, 2**31 - 1, 7]
+    wide, three = net.Cast(net.input("lengths", [8], np.int32), to=7), np.array(3)
+    model = net.model(
+        net.Less(three, wide), net.Less(wide, three), net.GreaterOrEqual(wide, three), net.Min(wide, three)
+    )
+    inputs = {"lengths": np.int32(values)}
+    actual = pyqpipe.Session(pyqpipe.compile(model, "vulkan:generic64")).run(inputs)
+    for name, expected in run_onnx(model, inputs).items():
+        np.testing.assert_array_equal(actual[name], expected, name)
+
+
 @functools.cache
 def shortcut():
     """IREE picks the faulty kind of reduction for a shortcut only inside ResNet-50, but for a long sum anywhere."""

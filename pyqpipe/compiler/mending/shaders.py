@@ -14,6 +14,7 @@ _MARGIN = 1.05  # for loops that start a little under 0
 _WORDS = "!spirv.ptr<!spirv.struct<(!spirv.rtarray<i32, stride=4> [0])>, StorageBuffer>"
 _COUNTS = "__builtin__NumWorkgroups__"
 _COUNTS_TYPE = "!spirv.ptr<vector<3xi32>, Input>"
+_WIDE_COMPARISON = re.compile(r"(%\S+) = spirv\.S((?:Less|Greater)Than\w*) (%\S+), (%\S+) : (i64|vector<\dxi64>)")
 
 # Once the turns are spent, each loop ends after its first. No driver can know that this one takes two or three.
 _CANARY = """
@@ -102,6 +103,17 @@ def _with_canary(text: str, binding: int, number: int) -> str:
     return re.sub(r"^ *spirv\.EntryPoint .*$", lambda line: f"{code}{line[0]}, {interface}", text, flags=re.M)
 
 
+def _unsigned_comparison(match: re.Match[str]) -> str:
+    """Mesa 22.3 takes -2^31 for 2^31 where it compares a widened int32 with a constant. Flipped signs hide that."""
+    result, order, left, right, kind = match.groups()
+    own, lowest = f"%flipped_{match.start()}", str(-(2**63))
+    return f"""
+        {own} = spirv.Constant {lowest if kind == "i64" else f"dense<{lowest}>"} : {kind}
+        {own}_left = spirv.BitwiseXor {left}, {own} : {kind}
+        {own}_right = spirv.BitwiseXor {right}, {own} : {kind}
+        {result} = spirv.U{order} {own}_left, {own}_right : {kind}"""
+
+
 def _mend(export: ir.Operation, shader: ir.Operation, most_constants: int, number: int) -> Extras:
     layout, text = str(export.attributes["layout"]), shader.get_asm(use_local_scope=True)
     bindings, constants = layout.count("#hal.pipeline.binding<"), re.search(r"constants = (\d+), ", layout)
@@ -111,6 +123,7 @@ def _mend(export: ir.Operation, shader: ir.Operation, most_constants: int, numbe
     mended = re.sub(r" \{no_(un)?signed_wrap(, no_unsigned_wrap)?\}", "", text)
     # It lists every variable at the entry point, as SPIR-V 1.4 wants, but may state a version that forbids that.
     mended = re.sub(r"#spirv\.vce<v1\.[0-3]", "#spirv.vce<v1.4", mended)
+    mended = _WIDE_COMPARISON.sub(_unsigned_comparison, mended)
     if extras.spills:
         layout = re.sub(r"constants = \d+, ", "", layout)
         mended = mended.replace("PushConstant", "StorageBuffer")

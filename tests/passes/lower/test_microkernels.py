@@ -33,7 +33,7 @@ CASES = {
     "w8a8": (
         lambda cases: codes(cases, np.int8, 8, (1, 0)),
         Accumulation("uint8", "int8", 8, 0, "int32"),
-        ["Panels", "Panels", "Dense"],
+        ["QuadPanels", "Panels", "Dense"],
     ),
     "four_bit_integers": (
         lambda cases: codes(cases, np.int8, 4, (1, 0)),
