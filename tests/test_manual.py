@@ -107,7 +107,15 @@ def test_the_reference_is_that_of_the_code():
         assert path.read_text("utf-8") == text, "Run `make reference`."
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if page.parent.name != "reference"], ids=name_of)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, marks=[pytest.mark.long] * (page.name in ("accuracy.md", "speed.md", "targets.md")))
+        for page in PAGES
+        if page.parent.name != "reference"
+    ],
+    ids=name_of,
+)
 def test_examples(page, start, registries, tmp_path, monkeypatch, capsys):
     shutil.copytree(start, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)

@@ -63,6 +63,7 @@ def test_same_codes(target):
 
 
 @on_x86
+@pytest.mark.long
 def test_a_file_of_several_variants_picks_the_best():
     session = Session(compiled(ALL_X86))
     assert session.variant == find_target("cpu").name
@@ -116,6 +117,7 @@ def test_a_model_with_no_kernel_passes_the_guard():
     assert "2xf32=3 3" in subprocess.run(command, capture_output=True, text=True).stdout
 
 
+@pytest.mark.long
 def test_another_width_of_subgroups_is_refused():
     need("vulkan:llvmpipe")
     with pytest.raises(Error, match="needs a GPU with subgroups of 32"):

@@ -23,9 +23,9 @@ KNOWN = {name: tomllib.loads((Path(__file__).parent / f"known_failures/{name}.to
 # What `make test` has time for: each model on a GPU. CPUs have tests of their own.
 PART = {
     "cpu": ["transformer-w8a8"],
-    "arm": ["residual-w8a8"],
+    "arm": [],
     "vulkan": ["residual-w8a8", "depthwise-w4", "embedding-lut4"],
-    "cuda": ["residual-float", "transformer-w8a8", "odd_sizes-w4"],
+    "cuda": ["transformer-w8a8", "odd_sizes-w4"],
 }
 
 

@@ -141,6 +141,7 @@ def nested():
     ]
 
 
+@pytest.mark.long
 def test_weights_inside_control_flow_and_functions_are_compressed():
     proto, samples = nested()
     model = pyqpipe.compress(proto, "w8a8", samples)

@@ -95,6 +95,7 @@ def test_a_shared_table_and_samples_of_any_length():
     assert choice.held_out.snr > analysis.snr + 15 and len(choice.changed) == 3
 
 
+@pytest.mark.long
 def test_the_search_mends_the_planted_layer_alone_and_its_recipe_reproduces_it(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     onnx.save(model := chain(outliers=True), "model.onnx")
@@ -130,6 +131,7 @@ def test_a_size_is_spent_on_the_layers_that_need_it(tmp_path):
     assert choice.changed == {"two": "8 bits", "four": "8 bits"}
 
 
+@pytest.mark.long
 def test_a_size_under_the_recipes_lowers_the_layers_that_bear_it(tmp_path):
     model, recipe = chain(UNEVEN), pyqpipe.Recipe("w8", weights={"rounding": "nearest"})
     pyqpipe.compress(model, recipe).save(tmp_path / "base.mlir")
@@ -228,6 +230,7 @@ def test_sizes(text, count):
     assert parse_size(text, 1000) == count
 
 
+@pytest.mark.long
 def test_compress_names_the_layer_that_ruined_the_model(folder):
     result = command(*COMPRESS)
     assert result.code == 0

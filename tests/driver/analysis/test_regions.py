@@ -71,6 +71,7 @@ def test_chained_diamonds_count_each_op_once():
     assert pyqpipe.fake_quantized_op_counts(net.model(closed(net, x))) == {"Sin": 60, "Cos": 60, "Add": 60}
 
 
+@pytest.mark.long
 def test_a_long_chain_needs_no_recursion():
     net = Net()
     x = coded(net, 4)

@@ -58,6 +58,7 @@ def test_the_profile_names_nodes_and_their_sums(report):
     assert sum(each["multiplies"] for each in report["nodes"]) == 4 * 64 * (64 + 64 + 8)
 
 
+@pytest.mark.long
 def test_a_compiled_file_is_timed_but_not_profiled(folder):
     pyqpipe.compile(folder / "model.onnx").save(path := folder / "model.vmfb")
     result = pyqpipe.bench(path, seconds=0.01)

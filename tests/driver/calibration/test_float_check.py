@@ -74,6 +74,7 @@ def test_a_proto_that_was_edited_after_loading_is_no_oracle():
     assert "has changed since it was loaded" in str(check_float(model, X))
 
 
+@pytest.mark.long
 def test_rounding_errors_that_build_up_are_no_alarm():
     """Each step magnifies an error a hundred times, and Floor jumps."""
     steps = " ".join(f"p{n} = Mul(s{n}, k) s{n + 1} = Sin(p{n})" for n in range(4))

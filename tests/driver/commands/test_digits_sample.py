@@ -4,9 +4,11 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import pytest
 from onnxruntime import InferenceSession
 
 
+@pytest.mark.long
 def test_the_saved_network_reads_held_out_digits(tmp_path):
     script = Path(__file__).parents[3] / "samples/digits.py"
     printed = subprocess.run([sys.executable, script, tmp_path], check=True, capture_output=True, text=True).stdout

@@ -28,7 +28,7 @@ def mixed():
     )
 
 
-@pytest.mark.parametrize("target", ["vulkan", "cuda"])
+@pytest.mark.parametrize("target", [pytest.param("vulkan", marks=pytest.mark.long), "cuda"])
 def test_mixed_widths_match_their_simulation(target, tmp_path):
     need(target)
     small = pyqpipe.compress(tiny(), mixed())

@@ -54,7 +54,7 @@ def test_its_size_and_its_words(built):
     assert infos["plain"].bytes == 200 * 75 // 2 + 4 * 75 * 2 + 16 * 4
 
 
-@pytest.mark.parametrize("target", ["cpu", "vulkan:generic", "emulated cuda"])
+@pytest.mark.parametrize("target", ["cpu", "vulkan:generic", pytest.param("emulated cuda", marks=pytest.mark.long)])
 def test_each_target_multiplies_from_the_indices(target):
     net = Net()
     weight, inputs = net.rng.standard_normal((100, 24), np.float32), {"x": net.rng.random((1, 100), np.float32)}

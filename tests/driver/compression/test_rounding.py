@@ -76,6 +76,7 @@ def test_it_beats_the_nearest_rounding_on_other_samples(guided, tmp_path):
     assert zeros["pruned"] >= 0.5 <= zeros["pruned_table"]
 
 
+@pytest.mark.long
 def test_little_memory_takes_more_passes_and_gives_the_same_bytes(guided, monkeypatch):
     passes, gather = [], Probed.hessians
     monkeypatch.setattr(gptq, "MEMORY", 1_150_000)

@@ -70,6 +70,7 @@ def test_the_same_as_the_clean_file(form, expected):
     np.testing.assert_equal((computing_ops(small), simulated(small, SAMPLES[0])), expected)
 
 
+@pytest.mark.long
 def test_a_float16_model_is_compressed_and_keeps_its_types():
     model = clean()
     for each in model.graph.initializer:

@@ -52,6 +52,7 @@ def test_nodes_and_weights_have_their_modules_names():
         assert {each.name for each in weights if "16" in each.encoding} == halved
 
 
+@pytest.mark.long
 def test_a_pt2_file_is_for_the_api_alone(tmp_path):
     net, x, path = torch.nn.Linear(4, 3), torch.randn(2, 4), tmp_path / "model.pt2"
     torch.export.save(torch.export.export(net, (x,)), path)

@@ -29,6 +29,7 @@ print(peaks[1] - peaks[0])"""
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.long
 def test_memory_does_not_grow_with_the_steps():
     compiled = pyqpipe.compile(onnx.parser.parse_model(MODEL))
     done = subprocess.run([sys.executable, "-c", CODE, compiled.path], capture_output=True, text=True, timeout=300)

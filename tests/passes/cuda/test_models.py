@@ -45,6 +45,7 @@ def test_attention_and_layer_norm(tmp_path):
     assert list(spills(pyqpipe.compile(model, "cuda:sm_80"), tmp_path).values()) == [0, 0]
 
 
+@pytest.mark.long
 def test_slices_and_concatenations_that_start_anywhere():
     """IREE reads and writes them in place, where a wide access would fault."""
     net = Net()
@@ -59,6 +60,7 @@ def test_slices_and_concatenations_that_start_anywhere():
     np.testing.assert_allclose(actual, expected, atol=2e-6)
 
 
+@pytest.mark.long
 def test_a_model_that_computes_in_float16():
     net = Net()
     x = net.Relu(net.Conv(net.input("x", [1, 32, 5, 5]), net.weight(32, 32, 3, 3), net.weight(32), pads=[1] * 4))

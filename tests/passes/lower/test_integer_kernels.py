@@ -138,10 +138,10 @@ def portable(cases):
     return cases.run("portable")
 
 
-# These two have the tiles of one of the others, and the dot product of another.
+# Two have the tiles of one of the others, and the dot product of another. tests/cross_target runs Arm's.
 @pytest.fixture(
     scope="module",
-    params=[pytest.param(isa, marks=[pytest.mark.long] * (isa in ("avx-vnni", "avx512"))) for isa in ISAS],
+    params=[pytest.param(isa, marks=[pytest.mark.long] * (isa not in ("avx512-vnni", "avx2"))) for isa in ISAS],
 )
 def compiled(request, cases):
     return cases.compile(request.param)

@@ -91,6 +91,7 @@ def test_plain_loops_reach_a_buffer_at_any_offset(target):
     np.testing.assert_allclose(actual, np.exp(x).cumsum(1) / np.exp(x).sum(1, keepdims=True), rtol=1e-5)
 
 
+@pytest.mark.long
 def test_many_long_rows_are_all_summed_on_vulkan():
     need("vulkan:generic")
     net = Net()
