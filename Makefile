@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 DEMO := build/demo
-GPU_PYTHON ?= 3.12
+GPU_PYTHON ?= 3.11 3.12 3.13 3.14
 
 .PHONY: demo test test-long test-matrix test-nodes op-table reference tutorial test-random test-random-presets arm-runtime stress gpu-bundle mypy-linux mypy-win32 mypy-darwin
 
@@ -59,12 +59,14 @@ test-random-presets: .venv/dev.installed
 stress: .venv/dev.installed
 	PYTHONPATH=tests $(BIN)/python -m stress.watchdog $(STRESS)
 
-# A folder that checks and times all of CUDA and Vulkan on another machine, whose Python is GPU_PYTHON.
+# A folder that checks and times all of CUDA and Vulkan on another machine, whose Python is one of GPU_PYTHON.
 gpu-bundle: .venv/dev.installed .venv/torch.installed
 	rm -rf build/gpu-bundle
-	$(BIN)/pip download --quiet --no-deps --only-binary :all: --platform manylinux_2_28_x86_64 \
-		--python-version $(GPU_PYTHON) --dest build/gpu-bundle/wheels ml_dtypes \
-		"$$($(BIN)/pip freeze | grep -i '^iree.base.runtime==')"
+	for version in $(GPU_PYTHON); do \
+		$(BIN)/pip download --quiet --no-deps --only-binary :all: --platform manylinux_2_28_x86_64 \
+			--python-version $$version --dest build/gpu-bundle/wheels ml_dtypes \
+			"$$($(BIN)/pip freeze | grep -i '^iree.base.runtime==')" || exit; \
+	done
 	PYTHONPATH=tests $(BIN)/python benchmarks/gpu.py --out build/gpu-bundle $(OPTIONS)
 
 # IREE's runtime for Arm, which qemu-user runs.

@@ -26,9 +26,15 @@ ROOT = Path(__file__).resolve().parents[1]
 Row = dict[str, Any]
 
 
+def _fits(wheel: Path) -> bool:
+    python, abi = wheel.name.split("-")[2:4]
+    made_for = int(python.removeprefix("cp3"))
+    return made_for == sys.version_info.minor or (abi == "abi3" and made_for < sys.version_info.minor)
+
+
 def _environment(scratch: Path) -> dict[str, str]:
     """With the bundle's own runtime if it has one, and its Vulkan loader if the machine has none."""
-    for wheel in ROOT.glob("wheels/*.whl"):
+    for wheel in filter(_fits, ROOT.glob("wheels/*.whl")):
         with zipfile.ZipFile(wheel) as archive:
             archive.extractall(scratch)
     paths = {"PYTHONPATH": [ROOT, scratch]}
@@ -117,6 +123,10 @@ def main() -> int:
             parser.error(f"none of these cases has a file for {wanted!r}")
     if options.jobs < 1:
         parser.error("--jobs must be at least 1")
+    for package in {wheel.name.partition("-")[0] for wheel in ROOT.glob("wheels/*.whl")}:
+        if not any(map(_fits, ROOT.glob(f"wheels/{package}-*.whl"))):
+            version = f"3.{sys.version_info.minor}"
+            parser.error(f"it has no {package} for Python {version}; make it with GPU_PYTHON={version}")
     with tempfile.TemporaryDirectory() as scratch:
         run = Run(options, Path(scratch))
         with ThreadPoolExecutor(options.jobs) as pool:

@@ -89,3 +89,10 @@ def test_a_case_that_fails_or_hangs_stops_no_other(bundle):
     assert code == 1 and "did not end in 2 s" in rows[KERNEL, TARGET]["detail"]
     code, rows = run(bundle, "small-*")
     assert code == 1 and [row["result"] for row in rows.values()] == ["FAILED", "right"]
+
+
+def test_a_runtime_for_another_python_is_named_before_any_case_runs(bundle):
+    (bundle / "wheels").mkdir()
+    (bundle / f"wheels/iree_base_runtime-3.14.0-cp3{sys.version_info.minor + 1}-abi3-linux_x86_64.whl").touch()
+    done = subprocess.run([sys.executable, bundle], capture_output=True, text=True)
+    assert done.returncode == 2 and f"GPU_PYTHON=3.{sys.version_info.minor}" in done.stderr and not done.stdout
