@@ -18,6 +18,7 @@ import peers
 import pyqpipe
 import quality
 import zoo_samples
+from pyqpipe.recipe.recipe import PRESETS
 from pyqpipe.samples import read_samples
 from pyqpipe.simulation.measures import tallies_for
 from pyqpipe.simulation.metrics import Comparison
@@ -31,7 +32,7 @@ RECIPES = {
     "minmax": pyqpipe.Recipe("w8a8", activations={"scales": "static", "equalize": False, "correct_bias": False}),
     "equalized": pyqpipe.Recipe("w8a8", weights=_NEAREST, activations={**_FREE, "correct_bias": False}),
     "corrected": pyqpipe.Recipe("w8a8", activations=_FREE),
-    **{preset: pyqpipe.Recipe(preset) for preset in ("w8a8", "w8a16", "w8a8-dynamic", "w4", "float")},
+    **{preset: pyqpipe.Recipe(preset) for preset in PRESETS},
 }
 
 
