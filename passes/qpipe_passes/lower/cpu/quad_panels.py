@@ -118,8 +118,8 @@ class QuadPanels(Panels):
                     ]
                     halves = zip(interleaved(*rows[:2]), interleaved(*rows[2:]), strict=True)
                     quarters = (each for a, b in halves for each in interleaved(a.view(np.int16), b.view(np.int16)))
-                    for quarter, words in enumerate(quarters):
-                        squares[(quarter * lanes + word) * lanes] = words
+                    for number, words in enumerate(quarters):
+                        squares[(number * lanes + word) * lanes] = words
                 with for_(0, 4) as quarter:
                     target, square = inputs + (1 + place + 4 * quarter) * size, squares + quarter * lanes * lanes
                     for at, codes in enumerate(transposed([square.load(at * lanes, lanes) for at in range(lanes)])):
