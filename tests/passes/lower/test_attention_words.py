@@ -24,6 +24,12 @@ def session(request):
         steps = to_attribute([Step("quantize", quantization=CODES)])
         op = ops.Attention(*operands, mask, to_attribute(SCALE), to_attribute([True] * 4), kind, epilogue=steps)
         cases.add("codes", op.output)
+        shape = (1, None, 2, VALUE_FEATURES)
+        for name in ("floats", "before run-time scales"):
+            op = ops.Attention(*operands, mask, to_attribute(SCALE), to_attribute([True] * 4), tensor_type(shape, "f4"))
+            cases.add(name, op.output)
+        kinds = tensor_type(shape, "u1"), tensor_type(shape[:2], "f4"), tensor_type(shape[:2], "u1")
+        cases.add("run-time codes", ops.DynamicQuantize(op.output, *kinds).results[0])
     return Session(cases.compile(request.param), 3)
 
 
@@ -39,14 +45,28 @@ def check(session, *operands):
     weights = np.exp(scores - scores.max(-1, keepdims=True))
     exact = np.einsum("bhqk,bkhf->bqhf", weights / weights.sum(-1, keepdims=True), value)
     steps = np.clip(exact / CODES.scale + CODES.zero_point, 0, 255)
-    codes = session.run({f"input{number}": each for number, each in enumerate(operands)})["codes"]
+    results = session.run({f"input{number}": each for number, each in enumerate(operands)})
+    codes, errors = results["codes"], results["before run-time scales"] - exact
+    assert np.sqrt(np.mean((errors / np.abs(exact).mean(-1, keepdims=True)) ** 2)) < 1e-3
     assert np.abs(codes - steps).max() < 0.6
     assert np.count_nonzero(codes != np.rint(steps)) <= 0.01 * codes.size
+    return results
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(1, 1), (3, 7), (37, 128), (50, 129), (64, 1001)])
 def test_any_lengths(session, queries, keys):
     check(session, *tensors(queries, keys))
+
+
+def test_a_float_result_takes_words_only_on_its_way_to_codes(session):
+    results = check(session, *tensors(37, 128))
+    assert 1e-5 < np.abs(results["floats"] - results["before run-time scales"]).max() < 1e-3
+
+
+def test_results_that_cancel_take_floats(session):
+    query, key, value, mask = tensors(37, 2)
+    query[:], mask[:], value[:, 1] = 0, 0, value[:, 1] / 1000 - value[:, 0]
+    check(session, query, key, value, mask)
 
 
 def test_whole_blocks_and_rows_that_are_masked(session):

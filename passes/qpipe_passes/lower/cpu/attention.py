@@ -4,7 +4,8 @@ A unit of work is one head and a panel of queries. Vectors run along the queries
 lanes. The keys pass in blocks, with a running softmax, so the scores stay in the first cache at any length. The head's
 keys and values are copied together first: where they lie, their stride maps them to a few sets of the cache.
 
-Where the result becomes 8-bit codes, the products are taken in 16 bits, unless a head's numbers are too wide for that.
+Where the result becomes 8-bit codes, here or later, the products are taken in 16 bits, unless a head's numbers are too
+wide for that.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,10 +16,10 @@ import numpy as np
 
 from qpipe_dialect.records import Step
 from qpipe_passes.lower.control import branch, fold, for_, in_chunks
-from qpipe_passes.lower.cpu.heads import WORD, Tokens, WordHead, paired, word
+from qpipe_passes.lower.cpu.heads import WORD, Tokens, WordHead, paired, suits_codes, word
 from qpipe_passes.lower.cpu.isa import FLOAT, Dot, Isa
 from qpipe_passes.lower.cpu.kernel import Kernel, share
-from qpipe_passes.lower.cpu.memory import Buffer
+from qpipe_passes.lower.cpu.memory import Buffer, on_stack
 from qpipe_passes.lower.cpu.results import finished
 from qpipe_passes.lower.cpu.vectors import joined, transposed
 from qpipe_passes.lower.expr import (
@@ -27,7 +28,6 @@ from qpipe_passes.lower.expr import (
     ceil_div,
     constant,
     fma,
-    matched,
     maximum,
     minimum,
     product,
@@ -133,8 +133,12 @@ class _Panel:
 
         in_chunks(self.value.features, self.isa.registers // 4, tile)
 
-    def attend(self, restore: Callable[[Expr, Index], Expr], store: Callable[[Expr, Index, Expr], None]) -> None:
-        """`restore` gives some features' values from their words, and `store` takes those of one query."""
+    def mixed(self, feature: Expr) -> Expr:
+        """After `attend`: one feature for all the queries."""
+        return self._row(self.sums, feature).load(0, self.width) * self.scores.load(0, self.width)
+
+    def attend(self, store: Callable[[Expr, Index, Expr], None]) -> None:
+        """`store` takes some features of one query."""
         lanes, zeros, size = self.isa.lanes, constant(0, np.float32, self.width), _block(self.isa)
         with for_(0, self.value.features) as feature:
             self._row(self.sums, feature)[0] = zeros
@@ -156,7 +160,7 @@ class _Panel:
                 for number, values in enumerate(transposed([row * factors for row in rows])):
                     spare[number * lanes] = values
                 with for_(0, lanes) as query:
-                    store(top + query, feature, restore(spare.load(query * lanes, count), feature))
+                    store(top + query, feature, spare.load(query * lanes, count))
 
             in_chunks(self.value.features, lanes, square)
 
@@ -178,6 +182,7 @@ class AttentionKernel(Kernel):
     scale: float
     tokens_first: tuple[bool, ...]
     steps: tuple[Step, ...]
+    becomes_bytes: bool  # its result, here or later
 
     def _rows(self, features: Index, value_features: Index) -> list[Index]:
         """Of a panel in scratch memory: its queries, their words, its sums, and a block's scores."""
@@ -189,10 +194,9 @@ class AttentionKernel(Kernel):
         return 4 * (panel + (features + value_features) * (keys + 4))
 
     def _word_dot(self, features: int) -> Dot | None:
-        coding = self.steps[0].quantization if [step.kind for step in self.steps] == ["quantize"] else None
         if self.isa.dot.saturates and self.isa.lanes == 16:  # two ports serve the product and the sum, or two FMAs
             return None
-        return self.isa.word_dot if coding and np.dtype(coding.dtype).itemsize == 1 and features % 2 == 0 else None
+        return self.isa.word_dot if self.becomes_bytes and features % 2 == 0 else None
 
     def _head(self, buffer: Buffer, which: int, batch: Expr, head: Expr) -> Tokens:
         shape, features = buffer.shape, product(buffer.shape[3:])
@@ -221,7 +225,7 @@ class AttentionKernel(Kernel):
             scratch.view(np.float32) + width * sum(rows[:number]) for number in range(len(rows) + 1)
         )
         units = (batches, heads, ceil_div(tokens, width))
-        start, stop = share(product(units))
+        (start, stop), served = share(product(units)), on_stack(1, np.int32)
         with for_(start, stop) as unit:
             batch, head, number = unravel(unit, units)
             query, key, value, result = (
@@ -249,7 +253,7 @@ class AttentionKernel(Kernel):
             panel = partial(_Panel, self.isa, scores=scores, sums=sums, mask=mask if len(inputs) > 3 else None)
 
             def in_floats(key: Tokens, value: Tokens, width: int) -> None:
-                panel(FLOAT, key, value, queries, query_steps=None, width=width).attend(lambda x, _: x, store)
+                panel(FLOAT, key, value, queries, query_steps=None, width=width).attend(store)
 
             self._load_queries(query, first, queries)
             if (dot := self._word_dot(key.features)) is None:
@@ -259,21 +263,18 @@ class AttentionKernel(Kernel):
                 branch(is_new, lambda: value.copy(values, 4 * lanes))
                 fitted(partial(in_floats, keys, values))
                 return
-            words, pairs, coding = (
-                WordHead.at(copies, key, value),
-                query_words.view(np.int32),
-                self.steps[0].quantization,
-            )
+            words, pairs = WordHead.at(copies, key, value), query_words.view(np.int32)
             branch(is_new, lambda: words.fill(key, value, lanes))
-            assert coding is not None
-            steps, is_fine = words.round_queries(queries, pairs, width, matched(coding.scale, queries[0])[0])
-
-            def restore(x: Expr, feature: Index) -> Expr:
-                return fma(
-                    x, *(each.load(feature, x.lanes) for each in (words.of_values.steps, words.of_values.centres))
-                )
+            steps, errors = words.round_queries(queries, pairs, width)
+            # A fixed step tells beforehand whether words are fine enough. Without one, only the results do.
+            coding = self.steps[0].quantization if self.steps else None
+            served[0] = constant(0, np.int32)
 
             def in_words(width: int) -> None:
-                panel(dot, words.key, words.value, pairs, query_steps=steps, width=width).attend(restore, store)
+                own = panel(dot, words.key, words.value, pairs, query_steps=steps, width=width)
+                own.attend(lambda row, feature, x: store(row, feature, words.restore(x, feature, x.lanes)))
+                is_fine = constant(1, bool) if coding else words.suits_floats(errors.shuffle(range(width)), own.mixed)
+                served[0] = is_fine.astype(np.int32)
 
-            branch(is_fine, lambda: fitted(in_words), lambda: in_floats(key, value, width))
+            branch(not coding or suits_codes(errors, coding.scale), lambda: fitted(in_words))
+            branch(served[0].equals(0), lambda: in_floats(key, value, width))

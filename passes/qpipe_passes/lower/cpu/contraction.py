@@ -87,9 +87,7 @@ class ContractionKernel(Kernel):
         """What a tile's epilogue reads and writes arrives while the tile is multiplied."""
         with for_(0, count) as row:
             for tensor in tensors:
-                start = tensor + ((top + row) * tensor.shape[-1] + column)
-                for at in range(0, self.panels.width, CACHE_LINE // tensor.dtype.itemsize):
-                    start.prefetch(at, level=1)
+                tensor.prefetch_run((top + row) * tensor.shape[-1] + column, self.panels.width)
 
     def _store_sum(self, row: Buffer) -> None:
         length, lanes = self.panels.steps * self.panels.dot.depth, 4 * self.isa.lanes

@@ -11,7 +11,7 @@ import numpy as np
 
 from qpipe_passes.lower.control import fold, for_, in_chunks
 from qpipe_passes.lower.cpu.memory import Buffer
-from qpipe_passes.lower.expr import Expr, Index, ceil_div, constant, fma, maximum, minimum
+from qpipe_passes.lower.expr import Expr, Index, Operand, ceil_div, constant, fma, maximum, minimum
 from qpipe_passes.lower.functions import ROUNDER
 
 WORD = 32767.0
@@ -21,6 +21,7 @@ _TINY = 1e-20
 # rounding the scores, for each unit of the query's length when the keys span -1..1. Both are the worst measured.
 _WEIGHT_ERROR, _SCORE_ERROR = 3.5e-5, 3e-6
 _MOST_ERROR = 0.008  # in steps of the result, so it is also the share of codes that differ from float32's
+_MOST_SHARE = 1e-3  # of a float result's mean magnitude: 60 dB, where the codes that it becomes have about 40
 _AHEAD = 8  # tokens
 
 
@@ -79,8 +80,7 @@ class Ranges:
     def measure(self, tokens: Tokens, largest: float, lanes: int) -> None:
         def run(feature: Index, count: int) -> None:
             def see(token: Expr, ends: list[Expr]) -> list[Expr]:
-                for line in range(0, count, 16):
-                    tokens[token + _AHEAD].prefetch(feature + line, level=1)
+                tokens[token + _AHEAD].prefetch_run(feature, count)
                 x = tokens[token].load(feature, count)
                 return [minimum(x, ends[0]), maximum(x, ends[1]), fma(x, 0.0, ends[2])]
 
@@ -127,8 +127,8 @@ class WordHead:
         self.of_values.measure(value, WORD, 4 * lanes)
         value.each_run(4 * lanes, write_values, 2)
 
-    def round_queries(self, queries: Buffer, target: Buffer, width: int, result_step: Expr) -> tuple[Expr, Expr]:
-        """From [feature, query] to [pair, query]. Gives each query's step, and whether words are fine enough."""
+    def round_queries(self, queries: Buffer, target: Buffer, width: int) -> tuple[Expr, Expr]:
+        """From [feature, query] to [pair, query]. Gives each query's step, and the error to expect in its results."""
         features = self.of_keys.features
 
         def scaled(feature: Expr) -> Expr:
@@ -144,12 +144,32 @@ class WordHead:
         with for_(0, features, 2) as feature:
             target[feature // 2 * width] = paired(*(word(scaled(feature + at), factor) for at in (0, 1)))
 
-        to_steps = WORD / result_step
-
         def add_square(feature: Expr, sums: list[Expr]) -> list[Expr]:
-            reach = self.of_values.steps[feature] * to_steps
+            reach = self.of_values.steps[feature] * WORD
             return [fma(reach, reach, sums[0])]
 
         [reaches] = fold(0, self.of_values.features, 1, [constant(0, np.float32)], add_square)
-        errors = squares.total() * ((_KEY_WORD * _SCORE_ERROR) ** 2 / width) + _WEIGHT_ERROR**2
-        return step, errors * reaches < _MOST_ERROR**2 * self.of_values.features
+        errors = fma(squares, (_KEY_WORD * _SCORE_ERROR) ** 2, _WEIGHT_ERROR**2)
+        return step, (errors * (reaches / float(self.of_values.features))).sqrt()
+
+    def restore(self, x: Expr, feature: Index, count: int | None) -> Expr:
+        """Values from a mix of their words: of `count` features, or of one."""
+        return fma(x, self.of_values.steps.load(feature, count), self.of_values.centres.load(feature, count))
+
+    def suits_floats(self, errors: Expr, mixed: Callable[[Expr], Expr]) -> Expr:
+        """Whether a panel's errors are small beside its results. `mixed` gives one feature's, before `restore`."""
+
+        def add(feature: Expr, sums: list[Expr]) -> list[Expr]:
+            return [sums[0] + abs(self.restore(mixed(feature), feature, None))]
+
+        [sizes] = fold(0, self.of_values.features, 1, [constant(0, np.float32, errors.lanes)], add)
+        return _are_small(errors / sizes, _MOST_SHARE / self.of_values.features)
+
+
+def _are_small(errors: Expr, limit: float) -> Expr:
+    return (errors * errors).total() < limit**2 * (errors.lanes or 1)
+
+
+def suits_codes(errors: Expr, step: Operand) -> Expr:
+    """Whether a panel's errors are small beside a fixed step."""
+    return _are_small(errors / step, _MOST_ERROR)

@@ -38,6 +38,7 @@ class LayerNormKernel(Kernel):
             factor = 1.0 / (self._mean(row, length, lambda x: (x - mean) * (x - mean)) + self.epsilon).sqrt()
 
             def write(at: Index, lanes: int) -> None:
+                row.prefetch_run(length + at, lanes)
                 values = fma((row.load(at, lanes) - mean) * factor, scale.load(at, lanes), bias.load(at, lanes))
                 outputs[0][number * length + at] = values
                 if self.quantization:

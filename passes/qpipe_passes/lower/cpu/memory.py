@@ -68,6 +68,11 @@ class Buffer:
         """Asks for a line to be brought to that level of cache. Any address is allowed."""
         llvm.intr_prefetch(self._at(offset), 0, 4 - level, 1)
 
+    def prefetch_run(self, offset: Index, count: int) -> None:
+        """The same for `count` elements, to the first level."""
+        for at in range(0, count, CACHE_LINE // self.dtype.itemsize):
+            self.prefetch(offset + at, level=1)
+
 
 def on_stack(count: int, dtype: DTypeLike) -> Buffer:
     """It is set aside where the function begins, or a loop would take more of the stack on each turn."""

@@ -75,6 +75,7 @@ class DynamicQuantizeKernel(Kernel):
             with for_(first, last) as line:
 
                 def write(at: Index, count: int) -> None:
+                    source.prefetch_run((line + 1) * length + at, count)
                     codes[line * length + at] = quantize(self.isa, load(line, at, count), coding)
 
                 in_chunks(length, lanes, write)

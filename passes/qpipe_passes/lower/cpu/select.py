@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 from torch_mlir import ir
+from torch_mlir.dialects import func
 
 from qpipe_dialect import ops
 from qpipe_dialect.tensors import dtype_of, heads_first, shape_of
 from qpipe_passes import onnx_ops
-from qpipe_passes.graph import is_constant, only_user, producer
+from qpipe_passes.graph import is_constant, only_user, producer, users
 from qpipe_passes.lower.contraction import check_sizes, windowed_shape
 from qpipe_passes.lower.cpu import products
 from qpipe_passes.lower.cpu.attention import AttentionKernel, panel_width
@@ -24,6 +25,7 @@ from qpipe_passes.lower.kernel_set import KernelSet
 from qpipe_passes.lower.portable.quantization import elementwise_operands, elementwise_steps
 from qpipe_passes.lower.state import Lowering
 from qpipe_passes.lower.tensor import Tensor, generate
+from qpipe_passes.op_table import passes_through
 
 _UNKNOWN_ROWS = "the length of its last axis is not fixed"
 
@@ -76,6 +78,19 @@ def _keys_first(mask: Tensor, queries: Index, width: int) -> Tensor:
     return generate(shape, mask.dtype, lambda at: mask[at[0], at[1], minimum(at[3], rows - 1), at[2]])
 
 
+def _becomes_bytes(value: ir.Value) -> bool:
+    """Whether all that reads it rounds it to 8 bits. Outputs do not count, so that a probe gets the same kernel."""
+
+    def rounds(op: ir.OpView) -> bool:
+        if isinstance(op, ops.Quantize | ops.DynamicQuantize):
+            return dtype_of(op.results[0]).itemsize == 1
+        moves = passes_through(op) or (isinstance(op, onnx_ops.Mul) and is_constant(op.right))
+        return moves and _becomes_bytes(op.results[0])
+
+    readers = [op for op in users(value) if not isinstance(op, func.ReturnOp)]
+    return bool(readers) and all(map(rounds, readers))
+
+
 def lower_attention(lowering: Lowering, isa: Isa, op: ops.Attention) -> list[Tensor]:
     tokens_first, width = op.tokens_first, panel_width(isa)
     inputs = [Tensor.of(value) for value in (op.query, op.key, op.value)]
@@ -84,7 +99,9 @@ def lower_attention(lowering: Lowering, isa: Isa, op: ops.Attention) -> list[Ten
     check_sizes(op, key[:2] + value[:3], query[:2] + key[:3])
     if op.mask is not None:
         inputs.append(_keys_first(Tensor.of(op.mask), query[2], width))
-    kernel = AttentionKernel(isa, op.scale, tokens_first, op.epilogue)
+    is_bytes = [step.kind for step in op.epilogue] == ["quantize"] and dtype_of(op.output).itemsize == 1
+    becomes_bytes = is_bytes or (not op.epilogue and _becomes_bytes(op.output))
+    kernel = AttentionKernel(isa, op.scale, tokens_first, op.epilogue, becomes_bytes)
     outputs = [(heads_first((*query[:3], value[3]), tokens_first[3]), dtype_of(op.output))]
     scratch = kernel.scratch(key[2], query[3], value[3])
     return kernel.launch(lowering, inputs, outputs, work=8 * product(query) * key[2], scratch=scratch)
