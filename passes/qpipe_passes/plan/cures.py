@@ -67,16 +67,15 @@ def _ladder(layers: Layers, readers: Readers, effects: Effects) -> Iterator[_Run
     yield _Rung("", tensor.static(equalized=layers.can_smooth(readers)).noise)
     if readers.options.scales != "auto" or readers.options.bits != 8:
         return
-    size, can_scale = pairs[0][1].input_size, layers.can_scale(readers)
+    own_pass, can_scale = costs.own_pass(*pairs[0]), layers.can_scale(readers)
     integer, floats = (
         sum(time(*pair, effects.samples) for pair in pairs) for time in (costs.in_integers, costs.in_float)
     )
-    own_pass = costs.PASS * size * layers.is_written_as_codes(readers)
     if can_scale:
-        yield _Rung("channel scales", tensor.static(equalized=True).noise, costs.PASS * size)
-    rescaling = costs.RANGE * size + costs.RESCALE * sum(effect.result_size for _, effect in pairs)
-    yield _Rung("run-time scales", tensor.dynamic(equalized=can_scale).noise, own_pass + rescaling)
-    yield _Rung("16-bit input", tensor.weight_noise, integer + 2 * costs.PASS * size * len(pairs))
+        yield _Rung("channel scales", tensor.static(equalized=True).noise, own_pass)
+    rescaling = costs.run_time_scales(pairs) + own_pass * layers.is_written_as_codes(readers)
+    yield _Rung("run-time scales", tensor.dynamic(equalized=can_scale).noise, rescaling)
+    yield _Rung("16-bit input", tensor.weight_noise, integer + 2 * own_pass * len(pairs))
     yield _Rung("float input", tensor.weight_noise, floats - integer)
     if all(map(owns_weight, readers.ops)):
         more = sum(math.prod(static_shape(each.weight)) for each in readers.contractions)
