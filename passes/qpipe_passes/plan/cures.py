@@ -73,7 +73,7 @@ def _ladder(layers: Layers, readers: Readers, effects: Effects) -> Iterator[_Run
     )
     if can_scale:
         yield _Rung("channel scales", tensor.static(equalized=True).noise, own_pass)
-    rescaling = costs.run_time_scales(pairs) + own_pass * layers.is_written_as_codes(readers)
+    rescaling = costs.run_time_scales(pairs) + own_pass * layers.floats_for_each_code(readers)
     yield _Rung("run-time scales", tensor.dynamic(equalized=can_scale).noise, rescaling)
     yield _Rung("16-bit input", tensor.weight_noise, integer + 2 * own_pass * len(pairs))
     yield _Rung("float input", tensor.weight_noise, floats - integer)

@@ -1,5 +1,6 @@
 """The layers that will run in integers, with the statistics of each channel of their inputs."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -113,9 +114,11 @@ class Layers:
             value = pool.input
         return value if producer(value) in self._kernel_ends else readers.input
 
-    def is_written_as_codes(self, readers: Readers) -> bool:
-        """Whether static codes take no pass over the tensor of their own."""
+    def floats_for_each_code(self, readers: Readers) -> int:
+        """That run-time scales would pass over, and static codes would not: none if those take a pass of their own."""
         maker = producer(readers.input)
+        if isinstance(maker, onnx_ops.MaxPool):
+            return 1 + math.prod(maker.strides)
         return (
             maker in self._kernel_ends or bool(moved_operands(maker)) or isinstance(maker, onnx_ops.LayerNormalization)
         )
