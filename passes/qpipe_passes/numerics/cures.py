@@ -62,19 +62,28 @@ class Tensor:
             return []
         limits = np.quantile(extremes[extremes > 0], [quantile for quantile, _ in _FACTORS], method="lower")
         found = [np.maximum(extremes / limit, 1) ** power for limit, (_, power) in zip(limits, _FACTORS, strict=True)]
+        found += [np.full_like(extremes, 2)] * self._has_ties  # which only brings headroom
         return [(factors, self._weight_noise(factors)) for factors in found if factors.max() > 1]
 
     @property
     def weight_noise(self) -> float:
         return self._unscaled[1]
 
+    @property
+    def _has_ties(self) -> bool:
+        """Pixels that are scaled to -1..1 lie halfway between the codes of that range, which triples their noise."""
+        return self.low == -self.high and not self.codes.symmetric
+
     def _static_noise(self, factors: np.ndarray, low: float, high: float) -> float:
         """From rounding, and from the values of other inputs that will pass the samples' extremes."""
         step, ends = float(parameters(low, high, self.codes)[0]), np.abs(self._ends / factors).astype(np.float64)
         limits = np.array([[max(-low, high)]] * 2 if self.codes.symmetric else [[-min(low, 0)], [max(high, 0)]])
         tails = _TAIL * np.maximum(ends - np.abs(self.channels.mean / factors), 0)
+        if self._has_ties:  # such ends are bounds, which no input passes
+            tails[np.abs(self._ends) == self.high] = 0
+        rounding = step**2 / (4 if self._has_ties and factors.max() == 1 else 12)
         passing = np.exp(-np.maximum(limits - ends, 0) / np.maximum(tails, 1e-30)) * _CLUSTER / self.channels.count
-        return float((step**2 / 12 + (2 * tails**2 * passing).sum(0)) @ (self._weights * factors**2))
+        return float((rounding + (2 * tails**2 * passing).sum(0)) @ (self._weights * factors**2))
 
     def _best(self, scalings: Callable[[np.ndarray, float], Iterator[Scaling]], equalized: bool) -> Scaling:
         best = next(scalings(*self._unscaled))

@@ -1,4 +1,4 @@
-"""A rough model of the time on a CPU. The unit is one int8 multiply in a large matmul."""
+"""A rough model of the time on a CPU with VNNI. The unit is one int8 multiply in a large matmul."""
 
 import math
 from collections.abc import Sequence
@@ -12,10 +12,10 @@ FLOAT = 4  # one multiply in float32
 ELEMENT = 10  # one result of an epilogue, or of an op that is no contraction
 SOFTMAX = 40
 
-_PASS = 16  # reading one float32, and writing its code
-_RANGE = 6  # and finding its row's range before that
-_RESCALE = 4  # applying its row's scale and zero point to one result
-_IMAGE = 3  # times as long a pass takes over a convolution's input, which leaves the cache between its steps
+_PASS = 32  # reading one float32, and writing its code
+_RANGE = 12  # and finding its row's range before that
+_RESCALE = 8  # applying its row's scale and zero point to one result
+_IMAGE = 2.5  # times as long a pass takes over a convolution's input, which leaves the cache between its steps
 _PATCHES = 0.1  # for each multiply in a window: with run-time scales, patches are copied, and Winograd does not serve
 _READ = 6  # fetching one weight from memory
 _DEPTHWISE, _FLOAT_DEPTHWISE = 3, 6  # one multiply

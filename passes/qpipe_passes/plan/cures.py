@@ -22,7 +22,7 @@ CURES: Mapping[str, Mapping[str, object]] = {
     "float16 weights": {"activations": "none", "weights": "float16"},
 }
 
-_SPARE_TIME = 0.012  # that is spent even on a model that is close enough: a hard input can have 15 dB less
+_SPARE_TIME = 0.022  # that is spent even on a model that is close enough: a hard input can have 15 dB less
 _SPARE_DB, _LEAST_DB_FOR_TIME = 50, 10  # but not above this, nor for less than 0.1 dB for each percent
 _BYTES = 0.5  # doubling the size counts as this much more time
 

@@ -208,3 +208,13 @@ def test_without_samples_the_layer_that_needs_them_gets_eight_bits():
     assert [cure.nodes for cure in small.cures.chosen] == [("first",)] and "made up" in str(small.summary())
     assert closeness(proto, small, inputs) > closeness(proto, nearest, inputs) + 10
     assert exported(pyqpipe.compress(proto, Recipe("w4").with_cures(small.cures))) == exported(small)
+
+
+def test_pixels_from_minus_one_to_one_do_not_lie_on_ties(no_compile):
+    net = Net()
+    proto = net.model(net.MatMul(net.input("x", ["batch", 300, 64]), net.weight(64, 64)))
+    pixels = np.random.default_rng(0).integers(0, 256, (2, 16, 300, 64))
+    seen, unseen = ({"x": np.float32(each / 127.5 - 1)} for each in pixels)
+    plain, default = (w8a8(equalize=equalize, slowdown=0) for equalize in (False, True))
+    plain, default = (closeness(proto, pyqpipe.compress(proto, each, seen), unseen) for each in (plain, default))
+    assert default > plain + 1
