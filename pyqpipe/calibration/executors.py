@@ -73,7 +73,7 @@ def _collect_shard(
     """Each batch's float sums come back by themselves, to be added in the order that one process would."""
     collector, sums = copy.deepcopy(empty), []
     for batch in shard:
-        collector.add({name: batch.unpadded(tensor) for name, tensor in probe.run(batch.inputs).items()})
+        collector.add({name: batch.unpadded(tensor) for name, tensor in probe.run(batch.inputs).items()}, batch.count)
         for name, statistics in collector.tensors.items():
             sums += [(name, statistics.channels)] if statistics.channels else []
             statistics.channels = None

@@ -5,7 +5,7 @@ import os
 from collections import defaultdict
 from collections.abc import Mapping
 from concurrent.futures import Executor
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,7 @@ from qpipe_dialect.attributes import read
 from qpipe_dialect.context import ir_context
 from qpipe_dialect.errors import Error
 from qpipe_dialect.store import WeightStore, digest
-from qpipe_passes.numerics.channels import Channels
+from qpipe_passes.numerics.channels import STORED, Channels
 from qpipe_passes.numerics.effects import Effects
 from qpipe_passes.numerics.statistics import Statistics
 from qpipe_passes.plan.collect import Collector
@@ -65,8 +65,8 @@ class Calibration:
             store.add(f"{number}.range", np.array([statistics.low, statistics.high], np.float32))
             store.add(f"{number}.bins", used.astype(np.uint16))
             store.add(f"{number}.counts", statistics.counts[used])
-            for field in fields(Channels) if statistics.channels else ():
-                store.add(f"{number}.channels.{field.name}", np.array(getattr(statistics.channels, field.name)))
+            for name in STORED if statistics.channels else ():
+                store.add(f"{number}.channels.{name}", np.array(getattr(statistics.channels, name)))
         about = {"statistics": FORMAT, "source": self.source, "samples": self.samples, "tensors": list(self.tensors)}
         with writing(path) as (temporary,):
             store.save(temporary, json.dumps(about | {"digest": _digest(about, store)}))
@@ -89,7 +89,7 @@ class Calibration:
                 tensors[name] = Statistics(low, high)
                 tensors[name].counts[store[f"{number}.bins"]] = store[f"{number}.counts"]
                 if f"{number}.channels.axis" in store:
-                    parts: Any = (store[f"{number}.channels.{field.name}"] for field in fields(Channels))
+                    parts: Any = (store[f"{number}.channels.{field}"] for field in STORED)
                     tensors[name].channels = Channels(*(part if part.ndim else part.item() for part in parts))
             return Calibration(tensors, about["samples"], about["source"])
         except (KeyError, IndexError, TypeError, ValueError):
@@ -167,5 +167,5 @@ def gather_statistics(
     count = collect_in_shards(executor, probe, collector, pending) if executor else 0
     for batch in pending:
         count += batch.count
-        collector.add({name: batch.unpadded(tensor) for name, tensor in probe.run(batch.inputs).items()})
+        collector.add({name: batch.unpadded(tensor) for name, tensor in probe.run(batch.inputs).items()}, batch.count)
     return Calibration(collector.tensors, count, source, tuple(batches.notices))

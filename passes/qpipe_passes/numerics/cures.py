@@ -17,6 +17,7 @@ _HEADROOMS = (2.0, 1.4, 1.1)
 _LEAST_GAIN, _NEGLIGIBLE = 1.1, 3e-7  # what a bolder scaling must gain: as a factor, and as a share of the outputs
 _TAIL = 0.2  # of a channel's extreme: by how much a value that passes it does so, on average
 _CLUSTER = 4  # values that pass it together
+_IN_STEP = 4  # a spike fills many positions of its sample, whose errors add up in step
 _HALF_FITTED = 1500  # the depth at which other inputs see half the dB that GPTQ gains on the samples
 
 
@@ -74,6 +75,18 @@ class Tensor:
         """Pixels that are scaled to -1..1 lie halfway between the codes of that range, which triples their noise."""
         return self.low == -self.high and not self.codes.symmetric
 
+    def _spike_noise(self, factors: np.ndarray, limits: np.ndarray) -> float:
+        """What each channel's largest sample would lose, had it been left out of the calibration.
+
+        Some channels fire on one sample in hundreds. Those that did so here stand for the others, which got no room.
+        """
+        if self.channels.peaks is None:
+            return 0.0
+        second, first = np.minimum(self.channels.peaks, np.abs(self._ends).max(0)) + 1e-30
+        room = np.where(self._ends[1] < -self._ends[0], *limits) * np.maximum(factors * second / first, 1)
+        share = (1 - (second / first) ** 2) ** 3  # of the variance, that this sample alone holds
+        return _IN_STEP * float((np.maximum(1 - room / first, 0) ** 2 * share * self.channels.variance) @ self._weights)
+
     def _static_noise(self, factors: np.ndarray, low: float, high: float) -> float:
         """From rounding, and from the values of other inputs that will pass the samples' extremes."""
         step, ends = float(parameters(low, high, self.codes)[0]), np.abs(self._ends / factors).astype(np.float64)
@@ -83,7 +96,8 @@ class Tensor:
             tails[np.abs(self._ends) == self.high] = 0
         rounding = step**2 / (4 if self._has_ties and factors.max() == 1 else 12)
         passing = np.exp(-np.maximum(limits - ends, 0) / np.maximum(tails, 1e-30)) * _CLUSTER / self.channels.count
-        return float((rounding + (2 * tails**2 * passing).sum(0)) @ (self._weights * factors**2))
+        noises = rounding + (2 * tails**2 * passing).sum(0)
+        return float(noises @ (self._weights * factors**2)) + self._spike_noise(factors, limits)
 
     def _best(self, scalings: Callable[[np.ndarray, float], Iterator[Scaling]], equalized: bool) -> Scaling:
         best = next(scalings(*self._unscaled))
@@ -104,6 +118,7 @@ class Tensor:
         def scalings(factors: np.ndarray, weight_noise: float) -> Iterator[Scaling]:
             noises = (effect.squared_range(factors) * float(effect.inputs @ factors**2) for effect, _ in self.readers)
             ends = self._ends / factors
-            yield Scaling(factors, float(ends.min()), float(ends.max()), weight_noise + sum(noises) / 255**2 / 12)
+            rounding = sum(noises) / 255**2 / (4 if self._has_ties else 12)
+            yield Scaling(factors, float(ends.min()), float(ends.max()), weight_noise + rounding)
 
         return self._best(scalings, equalized)

@@ -57,7 +57,7 @@ class Collector:
         """Of the tensors that `add` takes."""
         return list(dict.fromkeys([*self.tensors, *self._masks]))
 
-    def add(self, tensors: Mapping[str, np.ndarray]) -> None:
+    def add(self, tensors: Mapping[str, np.ndarray], samples: int | None = None) -> None:
         masks = (tensors[name].reshape((1,) * (4 - tensors[name].ndim) + tensors[name].shape) for name in self._masks)
         attended = [np.max(mask, (1, 2), initial=_HIDDEN) > _HIDDEN for mask in masks]
         for name, statistics in self.tensors.items():
@@ -65,4 +65,4 @@ class Collector:
             statistics.add(values, histogram=self._histograms)
             if axis is not None and math.prod(values.shape):
                 counted = _real_tokens(values.shape[:axis], attended) if axis == values.ndim - 1 else None
-                statistics.add_channels(Channels.of(values, axis, counted))
+                statistics.add_channels(Channels.of(values, axis, counted, samples))

@@ -218,3 +218,14 @@ def test_pixels_from_minus_one_to_one_do_not_lie_on_ties(no_compile):
     plain, default = (w8a8(equalize=equalize, slowdown=0) for equalize in (False, True))
     plain, default = (closeness(proto, pyqpipe.compress(proto, each, seen), unseen) for each in (plain, default))
     assert default > plain + 1
+
+
+def test_channels_that_fired_on_no_sample_keep_room_to_fire(no_compile):
+    """Like the late layers of a classifier, in which each class has channels of its own."""
+    net, rng = Net(), np.random.default_rng(0)
+    proto = net.model(net.MatMul(net.Relu(net.input("x", ["batch", 200, 256])), net.weight(256, 64)))
+    x = rng.uniform(0, 1, (64, 200, 256)).astype(np.float32)
+    for number, sample in enumerate(x):
+        sample[:4, number] = 8
+    small = pyqpipe.compress(proto, w8a8(slowdown=0), {"x": x[:24]}, check=False)
+    assert closeness(proto, small, {"x": x[24:]}) > closeness(proto, small, {"x": x[:24]}) - 1
