@@ -9,6 +9,7 @@ import pytest
 import pyqpipe
 from command_line import command
 from models import Net, random_inputs, run_onnx
+from qpipe_passes.numerics.channels import STORED
 from quantized import exported, groups, quantize, simulated, statistics_of, w8a8
 
 
@@ -35,8 +36,8 @@ def assert_same(first, second):
         other = second.tensors[name]
         np.testing.assert_allclose([statistics.low, statistics.high], [other.low, other.high], rtol=1e-6)
         np.testing.assert_array_equal(statistics.counts, other.counts)
-        for key, value in vars(statistics.channels).items():
-            np.testing.assert_allclose(value, getattr(other.channels, key), rtol=1e-5)
+        for key in STORED:  # peaks depend on where a sample ends, and no file has them
+            np.testing.assert_allclose(getattr(statistics.channels, key), getattr(other.channels, key), rtol=1e-5)
 
 
 @pytest.mark.parametrize("order", [1, -1])
@@ -51,6 +52,13 @@ def test_batches_of_different_shapes_count_as_one(linear, samples, calibration):
     rows = np.concatenate([sample["x"].reshape(1, -1, 8) for sample in samples], axis=1)
     assert calibration.samples == 3 and set(calibration.tensors) == {"x", "relu_out"}
     assert_same(calibration, statistics_of(pyqpipe.load(linear), [{"x": rows}]))
+
+
+@pytest.mark.parametrize("batch", [1, 2, 6])
+def test_peaks_are_of_two_different_samples_in_any_batches(linear, batch):
+    x = np.random.default_rng(0).standard_normal((6, 5, 8), np.float32)
+    found = statistics_of(pyqpipe.load(linear), [{"x": x[at : at + batch]} for at in range(0, 6, batch)])
+    np.testing.assert_array_equal(found.tensors["x"].channels.peaks, np.sort(np.abs(x).max(1), 0)[-2:])
 
 
 def test_saved_statistics_merge_and_serve_any_recipe(linear, samples, calibration, tmp_path):
