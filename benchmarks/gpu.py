@@ -175,7 +175,7 @@ def write_network(name: str, batch: int, folder: Path, targets: list[str]) -> No
     known = {tensor: each for tensor, each in reference.cuts.items() if tensor in nodes}
     for target in targets:
         pack(build(probe, find_target(target)), packed(folder, target, probe=True))
-    if batch == NETWORKS[name].batches[-1]:
+    if batch == NETWORKS[name].portable_batch:
         targets = [*targets, *(f"{each}-portable" for each in targets if each.startswith("vulkan"))]
     _pack_each(small, folder, targets)
     case = Case([*targets, PYTORCH], network=name, batch=batch, least_snr=reference.least_snr, cuts=known)

@@ -149,6 +149,7 @@ class Network:
     batches: tuple[int, ...]
     recipe: dict[str, Any]
     is_exact: bool = False  # whether all targets round alike
+    portable_batch: int = 1  # at which Vulkan's portable lowering is timed too. Its buffers must fit any device
 
     def model(self) -> nn.Module:
         model, rng = self.make().eval().requires_grad_(False), np.random.RandomState(0)
@@ -173,6 +174,6 @@ _W8A8 = {"base": "w8a8", "activations": {"equalize": False, "correct_bias": Fals
 
 NETWORKS = {
     "resnet50": Network(ResNet50, _images, (1, 32), _W8A8, is_exact=True),
-    "minilm": Network(MiniLM, _texts, (1, 32), _W8A8),
+    "minilm": Network(MiniLM, _texts, (1, 32), _W8A8, portable_batch=32),
     "decoder": Network(Decoder, _prompt, (1,), {"base": "w4a8"}),
 }

@@ -34,7 +34,8 @@ def written(tmp_path_factory):
         def draw(rng):
             return {"input": np.float32(rng.standard_normal((3, 64)))}
 
-        patches.setitem(NETWORKS, "small", Network(make, draw, (4,), NETWORKS["resnet50"].recipe, is_exact=True))
+        small = Network(make, draw, (4,), NETWORKS["resnet50"].recipe, is_exact=True, portable_batch=4)
+        patches.setitem(NETWORKS, "small", small)
         patches.setattr(gpu.gpu_cases, "BUILDERS", {"layer_norm_odd": gpu.gpu_cases.BUILDERS["layer_norm_odd"]})
         gpu.write_bundle(folder := tmp_path_factory.mktemp("bundle"), gpu.writers([KERNEL, "small-4"]), [TARGET])
     for package in "torch_mlir", "onnx", "onnxruntime", "qpipe_passes", "rich":  # the other machine lacks them
