@@ -77,9 +77,9 @@ class Kernel:
         """The bits."""
         if special := re.fullmatch(r"%(n?tid|n?ctaid)\.([xyz])", operand):
             return f"t->{special[1]}[{'xyz'.index(special[2])}]"
-        if re.fullmatch(r"0[fd][0-9A-F]+", operand):
+        if re.match(r"0[fd]", operand, re.I):
             return f"0x{operand[2:]}ull"
-        if re.fullmatch(r"-?(0x)?[0-9A-F]+U?", operand):
+        if re.match(r"-?\d", operand):  # an unknown form of number must fail, and not pass for a register
             return f"{int(operand.rstrip('U'), 0) % 2**64}ull"
         return self.symbols.get(operand) or f"R[{self.registers.setdefault(operand, len(self.registers))}]"
 

@@ -13,6 +13,7 @@ import pyqpipe
 from conformance.random_graphs.generate import generate
 from devices import missing
 from gpu_cases import BUILDERS, forced_tilings, program_of, tolerance
+from mock_cuda.ptx import Kernel
 from models import Net
 from pyqpipe.compiler import build
 from pyqpipe.compiler.targets import find_target
@@ -49,6 +50,13 @@ def free_sizes():
     x = net.input("x", ["rows", "columns", 2])
     model = net.model(net.Neg(net.Transpose(x, perm=[1, 0, 2])), net.ReduceSum(x, [0], keepdims=0, name="sums"))
     return pyqpipe.compile(model, "cuda:sm_80")
+
+
+@pytest.mark.parametrize(
+    ("text", "bits"), [("0xbbb3U", 0xBBB3), ("0xBBB3", 0xBBB3), ("-1", 2**64 - 1), ("0f3f800000", 0x3F800000)]
+)
+def test_the_mock_reads_numbers(text, bits):
+    assert int(Kernel("k", "", {}).raw(text).removesuffix("ull"), 0) == bits
 
 
 def test_sizes_memory_and_threads_keep_to_the_rules(check):
