@@ -48,7 +48,8 @@ def loaded(name):
 @functools.cache
 def compressed(name, preset):
     model, original = loaded(name)
-    return pyqpipe.compress(original, preset, samples(model, 16, seed=1) if preset == "w8a8" else None, check=False)
+    calibration = samples(model, 16, seed=1) if pyqpipe.Recipe(preset).activations.needs_statistics else None
+    return pyqpipe.compress(original, preset, calibration, check=False)
 
 
 @pytest.mark.parametrize(("name", "preset", "target"), list(cases()))
