@@ -14,9 +14,10 @@ from qpipe_passes.lower.expr import Expr, constant, fma, maximum, minimum, selec
 
 _LN2_HIGH = 0.693359375  # so short that its multiples are exact
 _LN2_LOW = -2.1219444005469058e-4
+# By the size of a float. The first parts are short too, since Vulkan may round the product of an fma.
 _TWO_PI_PARTS = {
-    4: (6.2831854820251465, -1.7484555314695172e-07, -6.860498040023528e-15),
-    8: (6.283185307179586, 2.4492935982947064e-16, -5.989539619436679e-33),
+    4: (6.28125, 0.0019378662109375, -2.562999725341797e-06, 3.968374517882012e-09, -1.9915985256791885e-16),
+    8: (6.2831854820251465, -1.7484555314695172e-07, -6.8604979977715316e-15, 3.39137106414756e-31),
 }
 
 

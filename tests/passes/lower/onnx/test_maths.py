@@ -7,6 +7,7 @@ import onnx
 import pytest
 
 import pyqpipe
+from devices import need
 
 FUNCTIONS = {
     **{name: getattr(np, name.lower()) for name in ("Exp", "Log", "Sin", "Cos", "Tanh", "Sinh", "Cosh", "Round")},
@@ -52,6 +53,14 @@ def test_a_function_is_right_to_its_last_digits(results, name):
         np.testing.assert_allclose(outputs[f"{name}_x"], wanted, atol=8 * np.finfo(x.dtype).eps)
     else:
         assert_close(outputs[f"{name}_x"], FUNCTIONS[name], x, steps=64 if name in ("Sigmoid", "Softplus") else 8)
+
+
+def test_rotary_angles_keep_their_digits_where_fma_is_not_fused():
+    need("vulkan:generic")
+    text = '<ir_version: 10, opset_import: ["": 20]> g (float[512] x) => (float[512] y) { y = Sin(x) }'
+    session = pyqpipe.Session(pyqpipe.compile(onnx.parser.parse_model(text), "vulkan:generic"))
+    x = (10 ** np.random.default_rng(0).uniform(0, 5, 512)).astype(np.float32)
+    np.testing.assert_allclose(session.run({"x": x})["y"], np.sin(x.astype(np.float64)), 0, 2e-6)
 
 
 def test_pow_follows_c(results):
