@@ -72,7 +72,8 @@ class Vulkan(Gpu):
         with phases.after("executable-targets") as module:
             extras = mend_shaders(module, _PUSH_CONSTANTS, guard_loops=not is_nvidia)
         with phases.after("hal") as module:
-            return mend_launches(module, Limits((MOST_BLOCKS,) * 3, MOST_BOUND if is_nvidia else LEAST_BOUND), extras)
+            limits = Limits((MOST_BLOCKS,) * 3, MOST_BOUND if is_nvidia else LEAST_BOUND, allocations_wait=False)
+            return mend_launches(module, limits, extras)
 
     def give_notices(self, program: Program, target: Target) -> None:
         if target.subgroup:

@@ -1,12 +1,16 @@
 """A model past a limit of Vulkan is split, or refused by name. lavapipe itself forgives most of these."""
 
+import itertools
+
 import numpy as np
 import pytest
 
 import pyqpipe
+from checkpoints import config_of, write_checkpoint
 from devices import need
 from models import Net, run_onnx
 from pyqpipe.compiler import vulkan
+from pyqpipe.compiler.mending.phases import inside
 from pyqpipe.session.drivers import VULKAN
 from pyqpipe.session.drivers.vulkan import LEAST_BOUND
 from vulkan_checks import assert_valid_spirv
@@ -99,3 +103,33 @@ def test_weights_are_bound_in_pieces_and_one_too_large_is_named():
     if (session := pyqpipe.Session(compiled))._opened.device.binding_limit == LEAST_BOUND:
         with pytest.raises(pyqpipe.Error, match="'table33000' needs a larger buffer"):
             session.run(inputs)
+
+
+def test_the_host_waits_around_each_allocation(monkeypatch):
+    mend, waits = vulkan.mend_launches, []
+
+    def watched(module, *arguments):
+        notices = mend(module, *arguments)
+        for function in inside(module.operation, "util.func"):
+            for first, second in itertools.pairwise(op for block in function.regions[0] for op in block):
+                if second.name == "hal.device.queue.alloca":
+                    waits.append((first.name, first.operands[0] == second.operands[2]))
+                if first.name == "hal.device.queue.dealloca":
+                    waits.append((second.name, second.operands[0] == first.operands[3]))
+        return notices
+
+    monkeypatch.setattr(vulkan, "mend_launches", watched)
+    net = Net()
+    model = net.model(net.Softmax(net.CumSum(net.input("x", [4, 8]), np.int32(1))))
+    assert_right(started(model), model, {"x": np.ones((4, 8), np.float32)})
+    assert len(waits) >= 3 and set(waits) == {("util.call", True)}
+
+
+@pytest.mark.long
+def test_a_call_with_many_allocations_keeps_the_device(tmp_path):
+    write_checkpoint(tmp_path, config_of("qwen3", vocab_size=6000))
+    generator = pyqpipe.Generator(pyqpipe.compile(pyqpipe.load(tmp_path), "vulkan", cache="int8"), context=300)
+    first = generator.feed(ids := np.arange(100))
+    for _ in range(30):
+        generator.reset()
+        np.testing.assert_array_equal(generator.feed(ids), first)

@@ -75,6 +75,17 @@ class Helpers:
           }}"""
         return self._call(code, counts)
 
+    def wait_for(self, fence: ir.Value) -> None:
+        """It stays a call, since IREE fails to compile a check of the wait for a fence that it knows to be null."""
+        code = """
+          util.func private @own(%fence: !hal.fence) attributes {inlining_policy = #util.inline.never} {
+            %forever = arith.constant -1 : i32
+            %status = hal.fence.await until([%fence]) timeout_millis(%forever) flags("None") : i32
+            util.status.check_ok %status, "failed to wait for the device"
+            util.return
+          }"""
+        self._call(code, [fence])
+
     def not_empty(self, size: ir.Value) -> ir.Value:
         code = """
           util.func private @own(%size: index) -> index {

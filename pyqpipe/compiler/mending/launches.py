@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from iree.compiler import ir
 
 from pyqpipe.compiler.iree_compile import CompilerFault, node_in
+from pyqpipe.compiler.mending.allocations import wait_around_allocations
 from pyqpipe.compiler.mending.helpers import SLOT, Helpers
 from pyqpipe.compiler.mending.phases import constant_of, inside, operand_groups, rebuild
 from pyqpipe.compiler.mending.shaders import MOST_TURNS, Extras
@@ -20,6 +21,7 @@ Binding = tuple[ir.Value, ...]  # a buffer, an offset and a length
 class Limits:
     grid: tuple[int, int, int]
     binding: int | None = None  # the bytes that every device can bind, where a binding has a length
+    allocations_wait: bool = True  # whether the device's queue can safely hold one back
 
 
 def _index(number: int) -> ir.Value:
@@ -107,6 +109,8 @@ def mend_launches(module: ir.Module, limits: Limits, extras: Mapping[str, Extras
                     launches.mend(op, _LOADING if function.name == "util.initializer" else _CALLS)
                 elif not constant_of(op.operands[-1]):  # no API allocates 0 bytes
                     op.operands[len(op.operands) - 1] = launches.helpers.not_empty(op.operands[-1])
+    if not limits.allocations_wait:
+        wait_around_allocations(module, launches.helpers)
     for function in filter(_is_called_and_waits, functions) if launches.marks else ():
         launches.check_marks(function)
     size, subject = launches.largest
