@@ -72,7 +72,7 @@ class Vulkan(Gpu):
         with phases.after("executable-targets") as module:
             extras = mend_shaders(module, _PUSH_CONSTANTS, guard_loops=not is_nvidia)
         with phases.after("hal") as module:
-            limits = Limits((MOST_BLOCKS,) * 3, MOST_BOUND if is_nvidia else LEAST_BOUND, allocations_wait=False)
+            limits = Limits((MOST_BLOCKS,) * 3, MOST_BOUND if is_nvidia else LEAST_BOUND, host_waits=True)
             return mend_launches(module, limits, extras)
 
     def give_notices(self, program: Program, target: Target) -> None:

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from iree.compiler import ir
 
 from pyqpipe.compiler.iree_compile import CompilerFault, node_in
-from pyqpipe.compiler.mending.allocations import wait_around_allocations
 from pyqpipe.compiler.mending.helpers import SLOT, Helpers
 from pyqpipe.compiler.mending.phases import constant_of, inside, operand_groups, rebuild
 from pyqpipe.compiler.mending.shaders import MOST_TURNS, Extras
 
-_LAUNCH, _ALLOCATION = "hal.command_buffer.dispatch", "hal.device.queue.alloca"
+_LAUNCH, _ALLOCATION, _RELEASE = "hal.command_buffer.dispatch", "hal.device.queue.alloca", "hal.device.queue.dealloca"
+_WAIT, _SIGNAL = 2, 3  # the fences among the operands of the last two
 _CALLS, _LOADING, _EMPTY = range(3)  # slots of the spare buffer: marks from calls and from loading, and no tensor
 
 Binding = tuple[ir.Value, ...]  # a buffer, an offset and a length
@@ -21,7 +21,9 @@ Binding = tuple[ir.Value, ...]  # a buffer, an offset and a length
 class Limits:
     grid: tuple[int, int, int]
     binding: int | None = None  # the bytes that every device can bind, where a binding has a length
-    allocations_wait: bool = True  # whether the device's queue can safely hold one back
+    # IREE's Vulkan queue holds back an allocation that must wait, and two threads then race to signal one semaphore,
+    # which can lose the device. So the host waits instead: before each allocation, and after each release.
+    host_waits: bool = False
 
 
 def _index(number: int) -> ir.Value:
@@ -86,6 +88,12 @@ class _Launches:
         if (mended := [*target, *([count] for count in counts), constants, *parts]) != groups:
             rebuild(launch, mended)
 
+    def mend_allocation(self, allocation: ir.Operation) -> None:
+        if not constant_of(size := allocation.operands[-1]):  # no API allocates 0 bytes
+            allocation.operands[len(allocation.operands) - 1] = self.helpers.not_empty(size)
+        if self.limits.host_waits:
+            self.helpers.wait_for(allocation.operands[_WAIT])
+
     def check_marks(self, function: ir.Operation) -> None:
         """Its kernels have ended when it returns."""
         with ir.InsertionPoint.at_block_begin(function.regions[0].blocks[0]):
@@ -107,10 +115,11 @@ def mend_launches(module: ir.Module, limits: Limits, extras: Mapping[str, Extras
             with ir.InsertionPoint(op):
                 if op.name == _LAUNCH:
                     launches.mend(op, _LOADING if function.name == "util.initializer" else _CALLS)
-                elif not constant_of(op.operands[-1]):  # no API allocates 0 bytes
-                    op.operands[len(op.operands) - 1] = launches.helpers.not_empty(op.operands[-1])
-    if not limits.allocations_wait:
-        wait_around_allocations(module, launches.helpers)
+                else:
+                    launches.mend_allocation(op)
+        for op in inside(function, _RELEASE) if limits.host_waits else ():
+            with ir.InsertionPoint.after(op):
+                launches.helpers.wait_for(op.operands[_SIGNAL])
     for function in filter(_is_called_and_waits, functions) if launches.marks else ():
         launches.check_marks(function)
     size, subject = launches.largest
